@@ -64,6 +64,17 @@ TEST_CASE("text stays text in the page") {
   CHECK((occurrences(html, "<script") == 0 && detail::well_formed_prefix(html) == html.size()));
 }
 
+TEST_CASE("stored metrics are read whole and written the same, and a later version is passed over") {
+  const std::string stored = read_file(QUERN_SOURCE_DIR "/tests/fixtures/metrics-v1.jsonl");
+  const std::vector<StepMetrics> steps = detail::read_metrics(stored + "{\"step\": 4, \"version\": 2}\n", 4);
+  REQUIRE(steps.size() == 3);
+  CHECK((steps[0].initial_val_loss == 5.75 && steps[1].skipped && std::isnan(steps[1].loss)));
+  CHECK((steps[2].loss == 4.25 && steps[2].val_loss == 4.5 && steps[2].tokens == 500));
+  std::string written;
+  for (const StepMetrics& step : steps) written += to_json_line(step);
+  CHECK(written == stored);
+}
+
 TEST_CASE("the report is made again from stored metrics and samples, up to the step that is resumed from") {
   const TempDir folder;
   folder.write("metrics.jsonl", R"({"step": 1, "loss": 2, "grad_norm": 1, "tokens": 30, "seconds": 1, "lr_scale": 1}

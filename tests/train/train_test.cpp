@@ -150,7 +150,7 @@ TEST_CASE("a run of steps that are not finite stops training, and spoils no weig
   CHECK_THROWS_AS(run.go(counting(8, 11), options), DivergenceError);
   CHECK((run.weights() == before));
   REQUIRE(lines.size() == 3);
-  CHECK_THAT(lines[2], ContainsSubstring(R"({"step": 3, "loss": null,)") && ContainsSubstring(R"("skipped": true})"));
+  CHECK_THAT(lines[2], ContainsSubstring(R"({"step": 3, "loss": null,)") && ContainsSubstring(R"("skipped": true,)"));
 }
 
 TEST_CASE("an id outside the vocabulary is refused before the first step") {

@@ -31,6 +31,10 @@ struct StepMetrics {
   std::optional<double> lr{};                ///< as in StepResult
 };
 
+namespace detail {
+inline constexpr int metrics_version = 1;
+}  // namespace detail
+
 /// One JSON object on one line. A number that is not finite is null, since JSON has no word for it.
 inline std::string to_json_line(const StepMetrics& metrics) {
   const auto number = [](double value) {
@@ -38,13 +42,14 @@ inline std::string to_json_line(const StepMetrics& metrics) {
     char* end = std::to_chars(digits.data(), digits.data() + digits.size(), static_cast<float>(value)).ptr;
     return std::isfinite(value) ? std::string(digits.data(), end) : "null";
   };
-  return detail::message(
-      "{\"step\": ", metrics.step, ", \"loss\": ", number(metrics.loss), ", \"grad_norm\": ", number(metrics.grad_norm),
-      ", \"tokens\": ", metrics.tokens, ", \"seconds\": ", number(metrics.seconds),
-      ", \"lr_scale\": ", number(metrics.lr_scale), metrics.lr ? ", \"lr\": " + number(*metrics.lr) : "",
-      metrics.skipped ? ", \"skipped\": true" : "",
-      metrics.val_loss ? ", \"val_loss\": " + number(*metrics.val_loss) : "",
-      metrics.initial_val_loss ? ", \"initial_val_loss\": " + number(*metrics.initial_val_loss) : "", "}\n");
+  return detail::message("{\"step\": ", metrics.step, ", \"loss\": ", number(metrics.loss),
+                         ", \"grad_norm\": ", number(metrics.grad_norm), ", \"tokens\": ", metrics.tokens,
+                         ", \"seconds\": ", number(metrics.seconds), ", \"lr_scale\": ", number(metrics.lr_scale),
+                         metrics.lr ? ", \"lr\": " + number(*metrics.lr) : "",
+                         metrics.skipped ? ", \"skipped\": true" : "",
+                         metrics.val_loss ? ", \"val_loss\": " + number(*metrics.val_loss) : "",
+                         metrics.initial_val_loss ? ", \"initial_val_loss\": " + number(*metrics.initial_val_loss) : "",
+                         ", \"version\": ", detail::metrics_version, "}\n");
 }
 
 namespace detail {
@@ -73,6 +78,7 @@ inline std::vector<StepMetrics> read_metrics(std::string_view text, Index last) 
   std::vector<StepMetrics> all;
   visit_steps(text, last, [&](Index step, const Json& line) {
     if (step <= (all.empty() ? 0 : all.back().step)) return;
+    if (line.contains("version") && line["version"] != metrics_version) return;  // a line without one is version 1
     constexpr double nan = std::numeric_limits<double>::quiet_NaN();
     const auto number = [&](const char* key) -> std::optional<double> {
       const auto found = line.find(key);
