@@ -31,6 +31,16 @@ TEST_CASE("on a terminal, a printed line replaces the bar, which is drawn again"
   CHECK(stream.str() == drawn + "\r\x1B[Knote\n" + drawn + "\n");
 }
 
+TEST_CASE("a narrow terminal loses the rate before the status", "[io]") {
+  const auto shown = [](int columns) {
+    std::ostringstream stream;
+    ProgressBar(stream, {.label = "train", .total = 10, .columns = columns}).update(5, "loss 2.5  9 tokens/s");
+    return stream.str();
+  };
+  CHECK_THAT(shown(80), ContainsSubstring("steps/s") && ContainsSubstring("left  loss 2.5  9 tokens/s"));
+  CHECK_THAT(shown(56), !ContainsSubstring("steps/s") && ContainsSubstring("left  loss 2.5  9 tokens/s"));
+}
+
 TEST_CASE("quantities and durations are short", "[io]") {
   CHECK(detail::format_quantity(999.7, "B") == "1.00 kB");
   CHECK(detail::format_quantity(12'345'678, "tokens") == "12.3M tokens");

@@ -110,7 +110,7 @@ class ProgressBar {
   double seconds() const { return std::chrono::duration<double>(Clock::now() - started_).count(); }
   double fraction() const { return std::clamp(static_cast<double>(done_) / options_.total, 0.0, 1.0); }
 
-  std::string figures() const {
+  std::string figures(bool with_rate) const {
     const auto& unit = options_.unit;
     const bool known = options_.total > 0;
     std::string text = known ? detail::message(static_cast<int>(100 * fraction()), "%  ") : "";
@@ -122,7 +122,7 @@ class ProgressBar {
     const double elapsed = seconds();
     if (done_ > options_.start && elapsed > 0) {
       const double rate = (done_ - options_.start) / elapsed;
-      text += detail::message("  ", detail::format_quantity(rate, unit), "/s  ");
+      text += with_rate ? detail::message("  ", detail::format_quantity(rate, unit), "/s  ") : "  ";
       text += done_ < options_.total ? detail::format_duration((options_.total - done_) / rate) + " left"
                                      : "in " + detail::format_duration(elapsed);
     }
@@ -137,7 +137,9 @@ class ProgressBar {
   void show() {
     const int columns = options_.columns ? *options_.columns : detail::terminal_columns(stream_);
     std::string line = options_.label.empty() ? "" : options_.label + " ";
-    const std::string rest = figures();
+    std::string rest = figures(true);
+    // The rate follows from the count and the time left, so it gives way before the status is cut.
+    if (columns > 0 && std::ssize(line) + std::ssize(rest) >= columns) rest = figures(false);
     const Index cells = std::min<Index>(30, columns - std::ssize(line) - std::ssize(rest) - 4);
     if (options_.total > 0 && cells >= 5) {
       const auto full = static_cast<Index>(fraction() * cells);
