@@ -119,7 +119,10 @@ TEST_CASE("a broken row is refused by its line, or skipped and counted") {
 
 TEST_CASE("a file with nothing to learn from is refused") {
   check_refused([] { opened("\n\n"); }, {"chat.jsonl has no rows"});
-  check_refused([] { opened("a\nb\n", true); }, {"every row", "line 1"});
+  check_refused([] { opened("{a\nb\n", true); }, {"every row", "line 1"});
+  for (const char* text : {"A book\n[Illustration]\nof {sets}\n", "prompt,answer\nQ,A\n", R"(["Q", "A"])"}) {
+    check_refused([&] { opened(text); }, {"chat.jsonl: no row is a JSON object", "--init-from"});
+  }
   check_refused([] { opened("[\n" + first + ",\n" + second, true); }, {"line 3", "never closed"});
   check_refused([] { opened("[\n" + first + ",\n{\n\"prompt\": 'a'}]"); }, {"line 4", "invalid JSON"});
   check_refused([] { opened("\x1F\x8B\x08rest"); }, {"gzip"});

@@ -123,6 +123,14 @@ class RowFile {
       for (Index row = 0; row < size(); ++row) read(row);  // a fault inside it is the likelier cause
       fail(name_, ", line ", line, ": the JSON array is never closed, so the file may have been cut short");
     }
+    // Skipping bad rows, which the error for one row suggests, would leave none.
+    const auto has_object = [&](const Row& row) {
+      const std::string_view own = text.substr(row.offset, row.size);
+      return own.starts_with('{') || (own.starts_with('[') && own.find('{') != none);
+    };
+    require(rows_.empty() || std::any_of(rows_.begin(), rows_.end(), has_object), name_,
+            ": no row is a JSON object, as a conversation must be. To learn from plain text, use quern train "
+            "--init-from");
   }
 
   std::string name_;
