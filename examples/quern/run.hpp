@@ -161,7 +161,6 @@ class Run {
     const bool is_watched = leads() && ::isatty(STDERR_FILENO) != 0;
     const quern::StopSignals signals(is_watched ? "\nsaving after this step; Ctrl-C again quits without saving\n" : "");
     std::optional<Reporter> reporter;
-    std::optional<SampledText> sample;
     bool has_stepped = false;
     const auto start = [&] {
       introduce(quern::count_weights(optimizer.parameters()), task);
@@ -170,14 +169,10 @@ class Run {
     const auto report = [&](const quern::StepMetrics& step) {
       has_stepped = true;
       reporter->step(step);
-      const bool is_due = step.step == task.steps || quern::detail::is_due(step.step, flags_.eval_every);
+      const bool is_due = step.step < task.steps && quern::detail::is_due(step.step, flags_.eval_every);
       if (!is_due || step.skipped || !std::isfinite(step.val_loss.value_or(0))) return;
-      try {
-        sample = sample_of(model, task);
-        if (sample) folder_.add_sample(sample->prompt, sample->text);
-      } catch (const quern::Error& error) {
-        reporter->warn(quern::detail::message("step ", step.step, " has no sample: ", error.what()));
-      }
+      const auto sample = sample_of(model, task, step.step, [&](const std::string& cause) { reporter->warn(cause); });
+      if (sample) folder_.add_sample(sample->prompt, sample->text);
     };
     const quern::TrainOptions loop{.steps = task.steps,
                                    .batch_size = flags_.batch,
@@ -220,11 +215,14 @@ class Run {
     }
     if (!has_stepped) std::cerr << "all " << task.steps << " steps have been taken; raise --steps to go on\n";
     save(task, flags_.out);
+    // Only now, so that a sample which fails, is interrupted or runs out of memory costs nothing else.
+    const auto sample =
+        sample_of(model, task, task.steps, [](const std::string& cause) { std::cerr << "warning: " << cause << '\n'; });
+    if (sample && has_stepped) folder_.add_sample(sample->prompt, sample->text);
     std::cerr << "the report is " << (std::filesystem::path(flags_.out) / quern::detail::run_page_name).string()
               << '\n';
-    if (flags_.sample_tokens <= 0) return;
-    if (!has_stepped) sample = sample_of(model, task);
-    if (sample) std::cout << "sample:\n" << quern::detail::printable(sample->prompt + sample->text) << '\n';
+    if (sample && flags_.sample_tokens > 0)
+      std::cout << "sample:\n" << quern::detail::printable(sample->prompt + sample->text) << '\n';
   }
 
  private:
@@ -240,13 +238,17 @@ class Run {
   }
 
   /// Every sample has the same prompt and seed, so they differ only by what the model has learnt.
-  std::optional<SampledText> sample_of(const quern::Decoder<Backend>& model, const Task& task) const {
+  std::optional<SampledText> sample_of(const quern::Decoder<Backend>& model, const Task& task, Index step,
+                                       const std::function<void(const std::string&)>& warn) const try {
     if (!leads() || !task.sampling || flags_.sample_tokens == 0) return std::nullopt;
     Sampling sampling = *task.sampling;
     sampling.options.max_tokens = flags_.sample_tokens > 0 ? flags_.sample_tokens : 64;
     sampling.options.seed = static_cast<std::uint64_t>(flags_.seed);
     return draw_sample(model, task.validation && task.validation->size() > 0 ? *task.validation : task.training,
                        sampling);
+  } catch (const std::exception& error) {
+    warn(quern::detail::message("step ", step, " has no sample: ", error.what()));
+    return std::nullopt;
   }
 
   void introduce(Index weights, const Task& task) const {

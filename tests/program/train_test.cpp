@@ -190,7 +190,9 @@ TEST_CASE("a resumed run that diverges, or has lost its checkpoints, spoils noth
   CHECK(std::filesystem::exists(here / "run/metrics.jsonl.unused-1"));
 }
 
-TEST_CASE("the weights are saved although the reader of the output leaves, and samples avoid ids that have no token") {
+TEST_CASE(
+    "the weights are saved although the output's reader leaves or a sample fails, and samples avoid ids with no "
+    "token") {
   const Workspace here;
   here.train("--text text.txt --out piped | true");
   REQUIRE(here.train("--text text.txt --out plain").status == 0);
@@ -204,6 +206,14 @@ TEST_CASE("the weights are saved although the reader of the output leaves, and s
       here.train("--text text.txt --tokenizer gaps.json --muon-lr 0 --adamw-lr 0 --sample-tokens 50 --out sampled");
   CHECK_THAT(outcome.out, ContainsSubstring("sample:"));
   CHECK(here.quern("eval --model sampled/model --text text.txt").status == 0);
+
+  // These shards have ids in the gap, so the prompt itself cannot be decoded.
+  const Outcome failed = here.train("--data ids.bin --tokenizer gaps.json --out unsampled");
+  CHECK(failed.status == 0);
+  const std::size_t warned = failed.errors.find("step 30 has no sample");
+  REQUIRE(warned != std::string::npos);
+  CHECK(failed.errors.find("saved unsampled/model") < warned);
+  CHECK(here.quern("eval --model unsampled/model --data ids.bin").status == 0);
 }
 
 TEST_CASE("every command's help has an example") {
