@@ -203,28 +203,16 @@ TEST_CASE("a fused weight is updated as separate matrices") {
                     ContainsSubstring("add up"));
 }
 
-TEST_CASE("a bf16 weight moves by steps too small for bf16, also when resumed after each") {
-  const Op<Cpu> op;
-  const TempDir folder;
-  const Parameter<Cpu> w("w", Role::bias, op.full({}, 1), {.precision = DType::bf16});
+TEST_CASE("a bf16 weight moves by steps too small for bf16") {
+  const Parameter<Cpu> w("w", Role::bias, Op<Cpu>().full({}, 1), {.precision = DType::bf16});
+  Optimizer<AdamW> optimizer({w}, {}, AdamW{.lr = 1e-4});
   for (int step = 0; step < 100; ++step) {
-    Optimizer<AdamW> optimizer({w}, {}, AdamW{.lr = 1e-4});
-    if (step > 0) optimizer.load(folder / "state");
     w.value().backward();
     REQUIRE(w.gradient().dtype() == DType::f32);
     optimizer.step();
-    optimizer.save(folder / "state");
   }
   CHECK_THAT(w.master().item(), WithinAbs(0.99, 100 * 0x1p-24));
   CHECK(w.value().item() == static_cast<float>(BFloat16(0.99F)));
-
-  const Parameter<Cpu> unbroken("w", Role::bias, op.full({}, 1), {.precision = DType::bf16});
-  Optimizer<AdamW> optimizer({unbroken}, {}, AdamW{.lr = 1e-4});
-  for (int step = 0; step < 100; ++step) {
-    unbroken.value().backward();
-    optimizer.step();
-  }
-  CHECK(unbroken.master().item() == w.master().item());
 }
 
 TEST_CASE("a wrong set-up is refused before anything changes") {

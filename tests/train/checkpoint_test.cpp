@@ -46,6 +46,25 @@ TEST_CASE("a checkpoint of format version 1 loads, and saves as the same tensors
   CHECK_THROWS_WITH(save_checkpoint(folder / "copy", trainee.optimizer), ContainsSubstring("File exists"));
 }
 
+TEST_CASE("a bf16 weight keeps steps too small for bf16 through a resume after each") {
+  const TempDir folder;
+  const auto fresh = [] { return Parameter<Cpu>("w", Role::bias, Op<Cpu>().full({}, 1), {.precision = DType::bf16}); };
+  const Parameter<Cpu> unbroken = fresh();
+  Optimizer<AdamW> lasting({unbroken}, {}, AdamW{.lr = 1e-4});
+  for (int step = 0; step < 100; ++step) {
+    const Parameter<Cpu> resumed = fresh();
+    Optimizer<AdamW> optimizer({resumed}, {}, AdamW{.lr = 1e-4});
+    if (step > 0) load_checkpoint(folder / std::to_string(step - 1), optimizer);
+    resumed.value().backward();
+    optimizer.step();
+    save_checkpoint(folder / std::to_string(step), optimizer);
+    unbroken.value().backward();
+    lasting.step();
+    REQUIRE(resumed.master().item() == unbroken.master().item());
+  }
+  CHECK_THAT(unbroken.master().item(), Catch::Matchers::WithinAbs(0.99, 100 * 0x1p-24));  // a rounding a step
+}
+
 TEST_CASE("other settings, shapes or rules, and a later version, are refused and change nothing") {
   Trainee same, wider(4);
   CHECK_THROWS_WITH(load_checkpoint(fixture, same.optimizer, {{"the width", "3"}, {"the seed", "1"}}),
