@@ -12,6 +12,7 @@
 #include "quern/models/hugging_face/stored_model.hpp"
 #include "quern/optim/state_file.hpp"
 #include "quern/train/checkpoint_record.hpp"
+#include "quern/train/metrics.hpp"
 #include "support/sanitizers.hpp"
 #include "support/temp_dir.hpp"
 #include "text/small_tokenizers.hpp"
@@ -124,6 +125,8 @@ TEST_CASE("JSON that is too deep or has too many values is refused before it is 
   refused_at_once([] { detail::parse_json(repeated("[", 129) + repeated("]", 129), "f"); }, "nested more than 128");
   refused_at_once([] { detail::parse_json("[" + repeated("{},", 5'000'000) + "0]", "f"); },
                   "more than 10000000 values");
+  const std::string log = R"({"step": 1, "a": )" + repeated("[", 5'000'000) + "\n{\"step\": 2}\n";
+  CHECK(outcome([&] { detail::require(detail::read_metrics(log, 9).at(0).step == 2, "misread"); }) == "accepted");
 }
 
 TEST_CASE("a header cannot claim more than its limit", "[limits]") {
@@ -135,6 +138,9 @@ TEST_CASE("a header cannot claim more than its limit", "[limits]") {
   refuse("a.npy", "\x93NUMPY\2\0\1\0\x10\0"s, "header, of 1048577 bytes");
   refuse("a.gguf", "GGUF\3\0\0\0"s + wide(1'000'001) + wide(0), "claims 1000001 tensors");
   refuse("a.gguf", "GGUF\3\0\0\0"s + wide(0) + wide(1) + wide(1 << 28), "header of over 256 MiB");
+  const std::string list_of_one_list = "\x09\0\0\0"s + wide(1);
+  refuse("a.gguf", "GGUF\3\0\0\0"s + wide(0) + wide(1) + wide(1) + "k\x09\0\0\0"s + repeated(list_of_one_list, 4),
+         "nested more than 3 deep");
   folder.write("a.idx", "MMIDIDX\0\0"s + wide(1) + '\x08' + wide(Index{1} << 61) + wide(1));
   refuse("a.bin", "", "is truncated");
 
@@ -195,6 +201,12 @@ TEST_CASE("a tokenizer cannot multiply a text or the time to encode it", "[limit
   const Json mark{{"type", "Metaspace"}, {"replacement", "a"}};
   refused_at_once([&] { with("pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", {mark, mark}}}); },
                   "second Metaspace");
+  const auto sequence = [](const Json& stages) { return Json{{"type", "Sequence"}, {"normalizers", stages}}; };
+  const Json nfc{{"type", "NFC"}}, longest = sequence(std::vector<Json>(16, nfc));
+  CHECK_NOTHROW(with("normalizer", sequence(Json::array({longest}))));
+  refused_at_once([&] { with("normalizer", sequence(std::vector<Json>(17, nfc))); }, "too long or too deep");
+  refused_at_once([&] { with("normalizer", sequence(Json::array({sequence(Json::array({longest}))}))); },
+                  "too long or too deep");
   Json processor = sentencepiece_json()["post_processor"];
   processor["special_tokens"]["<s>"]["ids"] = Ids(257, 1);
   refused_at_once([&] { with("post_processor", processor); }, "adds more than 256 ids");
@@ -231,6 +243,12 @@ TEST_CASE("stored sizes and counts are within their limits", "[limits]") {
   const TempDir folder;
   folder.write("config.json", llama + "2147483647}");
   refused_at_once([&] { return detail::StoredModel(folder.path()); }, "num_hidden_layers must be from 1 to 16384");
+  for (const char* key : {"hidden_size", "num_attention_heads", "head_dim"}) {
+    Json config = Json::parse(llama + "1}");
+    config[key] = 1 << 25;
+    folder.write("config.json", config.dump());
+    refused_at_once([&] { return detail::StoredModel(folder.path()); }, "must be from 1 to 16777216");
+  }
 
   folder.write(detail::record_name, "{}");
   check_refused([&] { detail::read_record(folder.path()); }, {"'version' not found"});

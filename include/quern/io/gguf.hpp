@@ -212,7 +212,8 @@ class GgufHeader {
   std::string text() { return std::string(take(number<std::uint64_t>())); }
 
   Json value(std::uint32_t type, int depth) {
-    require(type <= static_cast<std::uint32_t>(GgufValue::f64) && depth < 4, name_, " has metadata of an unknown type");
+    require(type <= static_cast<std::uint32_t>(GgufValue::f64), name_, " has metadata of an unknown type");
+    require(depth < 4, name_, " has lists nested more than 3 deep");
     switch (static_cast<GgufValue>(type)) {
       case GgufValue::u8: return number<std::uint8_t>();
       case GgufValue::i8: return number<std::int8_t>();

@@ -54,12 +54,21 @@ inline std::string to_json_line(const StepMetrics& metrics) {
 
 namespace detail {
 
+/// Null for a line that is damaged or past the limits of JSON, since a log is not worth stopping a run for.
+inline Json parse_log_line(std::string_view line) try {
+  if (line.find('{') == std::string_view::npos) return {};
+  check_json_size(std::ssize(line), "a line");
+  return parse_json(line, "a line");
+} catch (const InputError&) {
+  return {};
+}
+
 /// Shows `visit` the whole lines of JSONL text that have a "step", up to `last`. Returns where the last of them ends.
 template <std::invocable<Index, const Json&> Visit>
 std::size_t visit_steps(std::string_view text, Index last, const Visit& visit) {
   std::size_t kept = 0;
   for (std::size_t start = 0, end = 0; (end = text.find('\n', start)) != std::string_view::npos; start = end + 1) {
-    const Json line = Json::parse(text.substr(start, end - start), nullptr, false);
+    const Json line = parse_log_line(text.substr(start, end - start));
     if (!line.contains("step") || !line["step"].is_number_integer()) continue;
     const auto step = line["step"].get<Index>();
     if (step > last) break;
