@@ -183,10 +183,11 @@ void train(Flags& flags, Run& run) {
       if (flags.no_merge) return out / "adapter";
       std::cerr << "saved " << (out / "adapter").string() << ", and merging it into the model\n";
     }
-    const bool same_tokenizer = added == 0 && format.tokenizer().chat_template() == original.chat_template() &&
-                                format.tokenizer().end_of_text() == original.end_of_text();
+    const bool copies_files = added == 0 && !quern::detail::needs_plain_class(original.pipeline()) &&
+                              format.tokenizer().chat_template() == original.chat_template() &&
+                              format.tokenizer().end_of_text() == original.end_of_text();
     quern::save_pretrained(lora ? with_exact_base(flags, model, out / "adapter") : model, out / "model",
-                           same_tokenizer ? std::nullopt : std::optional(format.tokenizer()),
+                           copies_files ? std::nullopt : std::optional(format.tokenizer()),
                            {.stop_ids = format.stop_ids()});
     return out / "model";
   };

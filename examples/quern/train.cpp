@@ -92,9 +92,9 @@ void train_decoder(const Flags& flags, Run& run) {
   if (base) settings["the fingerprint of --init-from"] = base->fingerprint;
   if (flags.corpus.separate_documents) settings["--separate-documents"] = "on";
   const auto save = [&](const std::filesystem::path& out) {
-    // A base's own tokenizer files are copied as they are.
-    const bool has_own = base && base->tokenizer_files.contains("tokenizer.json");
-    quern::save_pretrained(model, out / "model", has_own ? std::nullopt : data.tokenizer);
+    const bool copies_files = base && base->tokenizer_files.contains("tokenizer.json") &&
+                              !quern::detail::needs_plain_class(data.tokenizer.value().pipeline());
+    quern::save_pretrained(model, out / "model", copies_files ? std::nullopt : data.tokenizer);
     return out / "model";
   };
   quern::Settings details{

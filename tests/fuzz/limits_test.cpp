@@ -202,9 +202,10 @@ TEST_CASE("a tokenizer cannot multiply a text or the time to encode it", "[limit
   refused_at_once([&] { with("pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", {mark, mark}}}); },
                   "second Metaspace");
   const auto sequence = [](const Json& stages) { return Json{{"type", "Sequence"}, {"normalizers", stages}}; };
-  const Json nfc{{"type", "NFC"}}, longest = sequence(std::vector<Json>(16, nfc));
+  const Json stage{{"type", "Replace"}, {"pattern", {{"String", "a"}}}, {"content", "b"}};
+  const Json longest = sequence(std::vector<Json>(16, stage));
   CHECK_NOTHROW(with("normalizer", sequence(Json::array({longest}))));
-  refused_at_once([&] { with("normalizer", sequence(std::vector<Json>(17, nfc))); }, "too long or too deep");
+  refused_at_once([&] { with("normalizer", sequence(std::vector<Json>(17, stage))); }, "too long or too deep");
   refused_at_once([&] { with("normalizer", sequence(Json::array({sequence(Json::array({longest}))}))); },
                   "too long or too deep");
   Json processor = sentencepiece_json()["post_processor"];

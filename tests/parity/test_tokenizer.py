@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoTokenizer, LlamaConfig
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
@@ -252,6 +252,67 @@ def test_saved_with_a_new_control_token(driver, encode, tmp_path, name, size, eo
     peer = check_in_transformers(encode, tmp_path / "saved", size + 1)
     assert (peer.eos_token_id, peer("<|tool|>").input_ids) == (eos, [size])
     assert peer.chat_template == json.loads((source / "tokenizer_config.json").read_text()).get("chat_template")
+
+
+def write_folder(folder, file, **config):
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **config}))
+    return len(file["model"]["vocab"])
+
+
+@pytest.mark.parametrize("case", ["only listed", "not normalized", "strips"])
+def test_configuration_lists_added_tokens(driver, encode, tmp_path, case):
+    file = json.loads(llama2(normalized=case == "not normalized").to_str())
+    listed = {str(token.pop("id")): token for token in json.loads(json.dumps(file["added_tokens"]))}
+    listed["2"].update(normalized=False, lstrip=case == "strips")
+    if case == "only listed":
+        del file["added_tokens"][2]
+    file["post_processor"] = None
+    size = write_folder(tmp_path / "source", file, added_tokens_decoder=listed)
+    driver("save", tmp_path / "source", tmp_path / "saved", "<s>")
+    samples = ["a</s>b", "a  </s> b <s></s>"]
+    for folder in [tmp_path / "source", tmp_path / "saved"]:
+        peer = check_in_transformers(encode, folder, size)
+        assert [ours["special"] for ours in encode(folder, samples)] == peer(samples).input_ids
+        assert 2 in peer(samples[0]).input_ids
+
+
+@pytest.mark.parametrize(("newer", "eos"), [({}, "<s>"), ({"added_tokens_decoder": {}}, "</s>")])
+def test_special_tokens_map(driver, tmp_path, newer, eos):
+    source = tmp_path / "source"
+    write_folder(source, json.loads(llama2().to_str()), eos_token="</s>", **newer)
+    (source / "special_tokens_map.json").write_text(json.dumps({"eos_token": "<s>", "pad_token": {"content": "<unk>"}}))
+    driver("save", source, tmp_path / "saved")
+    before, after = AutoTokenizer.from_pretrained(source), AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert (after.eos_token, after.pad_token) == (before.eos_token, before.pad_token)
+    assert before.eos_token == eos
+
+
+@pytest.mark.parametrize("command", ["train", "finetune"])
+def test_trained_llama2_keeps_its_ids_in_transformers(bin_dir, encode, tmp_path, command):
+    """LlamaTokenizer would give text after a control token other ids than those that the model has just learnt."""
+    base, text = tmp_path / "base", "a</s>b"
+    size = write_folder(base, json.loads(llama2().to_str()), tokenizer_class="LlamaTokenizer", eos_token="</s>")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    LlamaForCausalLM(LlamaConfig(vocab_size=size, **sizes)).save_pretrained(base)
+    ours = encode(base, [text])[0]["processed"]
+    assert AutoTokenizer.from_pretrained(base)(text).input_ids != ours
+
+    def run(*args):
+        subprocess.run([bin_dir / "quern", *args, "--steps", "1", "--seq", "32"], cwd=tmp_path, check=True)
+
+    (tmp_path / "rows").write_text('{"prompt": "a", "completion": "b"}\n' * 200)
+    if command == "train":
+        run("train", "--init-from", base, "--text", "rows", "--out", "run")
+    else:  # With the template that the first run wrote, nothing but the class needs to change.
+        run("finetune", "--model", base, "--data", "rows", "--chat-format", "plain", "--out", "first")
+        config = json.loads((tmp_path / "first/model/tokenizer_config.json").read_text())
+        del config["padding_side"]
+        (base / "tokenizer_config.json").write_text(json.dumps({**config, "tokenizer_class": "LlamaTokenizer"}))
+        run("finetune", "--model", base, "--data", "rows", "--out", "run")
+    peer = AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    assert (peer(text).input_ids, peer.padding_side) == (ours, "left")
 
 
 def test_tokenize_command(bin_dir, tmp_path):

@@ -107,15 +107,6 @@ TEST_CASE("a saved format is recognised again, with every field") {
   check(PlainFormat{.bos = "<s>", .eos = "</s>"});
 }
 
-TEST_CASE("a role that only special_tokens_map.json names is kept") {
-  const TempDir folder;
-  with_template("").save(folder.path());
-  folder.write("special_tokens_map.json", R"({"pad_token": {"content": "<|im_start|>"}, "eos_token": "<|im_start|>"})");
-  Tokenizer::load(folder.path()).save(folder / "again");
-  CHECK(Tokenizer::load(folder / "again").padding() == 256);
-  CHECK(Tokenizer::load(folder / "again").end_of_text() == 257);
-}
-
 TEST_CASE("a default system prompt is read from the template, however that computes it") {
   const std::string jinja = R"({# one turn #}
 {% macro turn(role, text='Be ' ~ ['brief', 'long'][-2] ~ '.') -%}

@@ -27,6 +27,21 @@ TEST_CASE("a folder's configuration names the roles, and is saved again", "[text
   CHECK_THROWS_WITH(Tokenizer::load(dir / "model"), ContainsSubstring("tokenizer_config.json: eos_token is \"<eot>\""));
 }
 
+TEST_CASE("special_tokens_map.json overrides only an older configuration, and never a saved one", "[text]") {
+  const TempDir dir;
+  dir.write("tokenizer.json", sentencepiece_json().dump());
+  dir.write("special_tokens_map.json",
+            R"({"pad_token": {"content": "<unk>"}, "eos_token": "<s>", "additional_special_tokens": ["</s>"]})");
+  dir.write("tokenizer_config.json", R"({"eos_token": "</s>", "added_tokens_decoder": {}})");
+  CHECK((Tokenizer::load(dir.path()).end_of_text() == 2 && !Tokenizer::load(dir.path()).padding()));
+  dir.write("tokenizer_config.json", R"({"eos_token": "</s>"})");
+  const Tokenizer older = Tokenizer::load(dir.path());
+  CHECK((older.end_of_text() == 1 && older.padding() == 0));
+  older.with_chat_template("", "</s>").save(dir.path());
+  CHECK((Tokenizer::load(dir.path()).end_of_text() == 2 && Tokenizer::load(dir.path()).padding() == 0));
+  CHECK(detail::read_json(dir / "tokenizer_config.json")["additional_special_tokens"][0] == "</s>");
+}
+
 TEST_CASE("a file may be saved with a byte order mark, CRLF or as UTF-16", "[text]") {
   const TempDir dir;
   std::string crlf, utf16 = "\xFF\xFE";

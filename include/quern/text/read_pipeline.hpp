@@ -91,15 +91,15 @@ inline BpeDefinition read_model(const JsonField& field, bool byte_level) {
 
 /// Hugging Face numbers added tokens itself, whatever the file states. If the two differ, either could be the one that
 /// the model was trained with, so the file is refused.
-inline void read_added_token(const JsonField& field, std::int32_t id, Pipeline& pipeline) {
+inline AddedToken read_added_token(const JsonField& field, std::int32_t id, Pipeline& pipeline) {
   const bool special = field["special"].flag_or(false);
-  const AddedToken token{.content = field["content"].text(),
-                         .id = id,
-                         .special = special,
-                         .normalized = field["normalized"].flag_or(!special),
-                         .single_word = field["single_word"].flag_or(false),
-                         .strips_left = field["lstrip"].flag_or(false),
-                         .strips_right = field["rstrip"].flag_or(false)};
+  AddedToken token{.content = field["content"].text(),
+                   .id = id,
+                   .special = special,
+                   .normalized = field["normalized"].flag_or(!special),
+                   .single_word = field["single_word"].flag_or(false),
+                   .strips_left = field["lstrip"].flag_or(false),
+                   .strips_right = field["rstrip"].flag_or(false)};
   if (token.content.empty()) field["content"].refuse("is empty");
   constexpr std::size_t longest = 1024;  // a search for it may read this far from every byte of a text
   if (token.content.size() > longest) field["content"].refuse("is longer than ", longest, " bytes");
@@ -110,14 +110,18 @@ inline void read_added_token(const JsonField& field, std::int32_t id, Pipeline& 
     if (!pipeline.tokens[id].empty()) field.refuse("has the id ", id, " of \"", pipeline.tokens[id], "\"");
     pipeline.tokens.add(token.content, id);
   }
-  pipeline.added_tokens.push_back(token);
+  return token;
 }
 
 inline void read_added_tokens(const JsonField& file, const JsonField& config, Pipeline& pipeline) {
-  file["added_tokens"].for_each(
-      [&](const JsonField& token) { read_added_token(token, token["id"].number(), pipeline); });
+  std::vector<AddedToken>& added = pipeline.added_tokens;
+  std::map<std::int32_t, std::size_t> places;
+  file["added_tokens"].for_each([&](const JsonField& field) {
+    added.push_back(read_added_token(field, field["id"].number(), pipeline));
+    places.emplace(added.back().id, added.size() - 1);
+  });
 
-  // transformers also adds the tokens that only the configuration lists.
+  // transformers then adds the configuration's list, whose options win, except that a control token stays one.
   const JsonField listed = config["added_tokens_decoder"];
   if (listed.is_null()) return;
   std::map<std::int32_t, std::string> keys;
@@ -129,7 +133,13 @@ inline void read_added_tokens(const JsonField& file, const JsonField& config, Pi
     keys.emplace(id, key);
   }
   for (const auto& [id, key] : keys) {
-    if (pipeline.tokens[id] != listed[key]["content"].text()) read_added_token(listed[key], id, pipeline);
+    AddedToken token = read_added_token(listed[key], id, pipeline);
+    if (const auto place = places.find(id); place != places.end()) {
+      token.special = token.special || added[place->second].special;
+      added[place->second] = std::move(token);
+    } else {
+      added.push_back(std::move(token));
+    }
   }
 }
 

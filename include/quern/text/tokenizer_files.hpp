@@ -1,6 +1,9 @@
 // The files of a tokenizer. They are kept as read, so that saving loses nothing that quern does not use.
 #pragma once
 
+#include <unistd.h>
+
+#include <cerrno>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -24,13 +27,21 @@ struct TokenizerFiles {
   }
 };
 
-/// Older folders name some tokens only in special_tokens_map.json.
+/// As in transformers, special_tokens_map.json overrides a configuration from before added_tokens_decoder, and no
+/// other.
 inline void add_older_roles(const std::filesystem::path& path, Json& config) {
-  const Json roles = read_json(path);
-  for (const char* key : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
-    const JsonField role = JsonField(roles, path.string())[key];
-    if (role.is_null() || (config.contains(key) && !config[key].is_null())) continue;
-    config[key] = role.json().is_object() ? role["content"].text() : role.text();
+  if (config.contains("added_tokens_decoder")) return;
+  const Json json = read_json(path);
+  const std::string name = path.string();
+  const JsonField roles(json, name);
+  const auto spelling = [](const JsonField& role) {
+    return role.json().is_object() ? role["content"].text() : role.text();
+  };
+  for (const auto& [key, value] : roles.object().items()) {
+    if (key.ends_with("_token")) config[key] = value.is_null() ? Json() : Json(spelling(roles[key]));
+    if (!key.ends_with("_special_tokens") || !value.is_array()) continue;
+    Json& list = config[key] = Json::array();
+    roles[key].for_each([&](const JsonField& role) { list.push_back(spelling(role)); });
   }
 }
 
@@ -60,9 +71,19 @@ inline TokenizerFiles read_tokenizer_files(const std::filesystem::path& path) {
   return files;
 }
 
+/// Left by another tokenizer, these would be read instead of what tokenizer_config.json says.
+inline void remove_overriding_tokenizer_files(const std::filesystem::path& folder) {
+  for (const char* name : {"chat_template.jinja", "special_tokens_map.json", "added_tokens.json"}) {
+    if (::unlink((folder / name).c_str()) != 0 && errno != ENOENT) fail_on_file("remove", folder / name);
+  }
+}
+
 inline void write_tokenizer_files(const TokenizerFiles& files, const Pipeline& pipeline,
                                   const std::filesystem::path& folder) {
   Json config = files.config;
+  if (const Json& was = config["tokenizer_class"]; was == "LlamaTokenizer" || was == "LlamaTokenizerFast") {
+    config.emplace("padding_side", "left");  // that class's default
+  }
   // A model's own class would rebuild the pipeline its own way. This one runs tokenizer.json as it is.
   config["tokenizer_class"] = "PreTrainedTokenizerFast";
   config.erase("auto_map");
@@ -75,10 +96,12 @@ inline void write_tokenizer_files(const TokenizerFiles& files, const Pipeline& p
   }
   write_file(folder / "tokenizer.json", files.text);
   write_file(folder / "tokenizer_config.json", print_json(config, 2) + "\n");
-  // Left by another tokenizer, it would be read instead of this one's template.
-  std::error_code ignored;
-  std::filesystem::remove(folder / "chat_template.jinja", ignored);
+  remove_overriding_tokenizer_files(folder);
 }
+
+/// Whether the class that such a tokenizer comes with may split text otherwise in transformers than its file does.
+/// LlamaTokenizer decides for itself which text gets a leading space.
+inline bool needs_plain_class(const Pipeline& pipeline) { return !pipeline.model.definition().byte_level; }
 
 inline Json added_token_json(const AddedToken& token) {
   return {{"id", token.id},

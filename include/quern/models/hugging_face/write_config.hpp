@@ -106,16 +106,10 @@ struct ModelDescription {
   }
 
   void write_tokenizer(const std::filesystem::path& folder) const {
-    if (tokenizer == nullptr && (source == nullptr || source->tokenizer_files.empty())) return;
-    // One that an earlier model left would override the new files.
-    for (const char* name : {"chat_template.jinja", "special_tokens_map.json", "added_tokens.json"})
-      remove_file(folder / name);
     if (tokenizer != nullptr) return tokenizer->save(folder);
+    if (source == nullptr || source->tokenizer_files.empty()) return;
+    remove_overriding_tokenizer_files(folder);
     for (const auto& [name, file] : source->tokenizer_files) write_file(folder / name, file.text());
-  }
-
-  static void remove_file(const std::filesystem::path& path) {
-    if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_on_file("remove", path);
   }
 
   DecoderConfig config;
