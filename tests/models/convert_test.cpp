@@ -90,7 +90,7 @@ TEST_CASE("quantize gives the model that convert writes, and calibrates unless t
 TEST_CASE("every family converts, and keeps its number of parameters") {
   for (const DecoderConfig& config : every_family()) {
     const Workspace here(config);
-    here.run({.out = "q4", .bits = 4, .embedding_bits = 8});
+    CHECK(here.run({.out = "q4", .bits = 4, .embedding_bits = 8}).warnings.size() == (config.window > 0 ? 1U : 0U));
     CHECK(here.report("q4")["parameters"] == config.weights());
     const ConvertResult report = here.run({.out = "q8.gguf", .bits = 8});
     CHECK(here.report("q8.gguf")["parameters"] == config.weights() + (config.rope_scaling ? 4 : 0));

@@ -164,6 +164,7 @@ TEST_CASE("a folder that is not exactly a supported model is refused by name") {
   refusal(R"({"rope_scaling": {"rope_type": "yarn", "factor": 4}})", "rope_scaling.rope_type is \"yarn\"");
   refusal(R"({"rope_scaling": {"type": "llama3", "factor": 4}})", "rope_scaling.low_freq_factor is missing");
   refusal(R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor is 0.5");
+  refusal(R"({"rope_traditional": true})", "rope_traditional is true");
   refusal(R"({"hidden_act": "gelu"})", "hidden_act is \"gelu\"");
   refusal(R"({"attention_bias": true})", "no tensor named model.layers.0.self_attn.q_proj.bias");
   refusal(R"({"layer_types": ["full_attention", "sliding_attention"]})", "layer_types[1] is \"sliding_attention\"");

@@ -120,7 +120,13 @@ inline std::vector<std::string> convert_warnings(const ConvertOptions& options, 
   if (source.quantization && options.bits != 0) {
     warnings.emplace_back("the source is quantized already, so its weights are rounded twice");
   }
-  if (!writes_gguf(options)) return warnings;
+  if (!writes_gguf(options)) {
+    if (const Index window = source.config.window; options.bits != 0 && window > 0 && window < source.config.context) {
+      warnings.push_back(
+          message("mlx-lm may ignore this model's sliding window, and then differs after ", window, " tokens"));
+    }
+    return warnings;
+  }
   if (!has_tokenizer) warnings.emplace_back("the model has no tokenizer.json, so llama.cpp will take ids but no text");
   if (const Index context = gguf_context(source.config); context < source.config.context) {
     warnings.push_back(message("llama.cpp has no sliding window for this model, so the file's context is the window's ",

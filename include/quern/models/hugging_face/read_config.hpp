@@ -12,6 +12,7 @@ namespace quern::detail {
 inline void read_rope(const JsonField& root, DecoderConfig& config) {
   require_setting(root["partial_rotary_factor"], 1);
   require_setting(root["rope_interleaved"], false);
+  require_setting(root["rope_traditional"], false);  // MLX's name for the same
   config.rope_theta = real_or(root["rope_theta"], 10000);
   // As in transformers, the older key replaces the newer one whole.
   const JsonField rope = root[root["rope_scaling"].json().empty() ? "rope_parameters" : "rope_scaling"];
