@@ -103,6 +103,11 @@ TEST_CASE("a broken row is refused by its line, or skipped and counted") {
   check(first.substr(0, 50), "invalid JSON");
   check(R"({"prompt": "Q", "answer": "A", "response": "B"})", R"(both "response" and "answer")");
   check(R"({"prompt": "Q", "completion": "A", "label": false})", "label is false");
+  const std::string messages = R"({"messages": [{"role": "assistant", "content": "A"}], )";
+  check(messages + R"("label": false})", "label is false");
+  check(messages + R"("images": ["1.jpg"]})", "images is not supported");
+  CHECK(opened(messages + R"("label": true, "image": "", "videos": []})").report().kept == 1);
+  check(R"({"question": "Q", "answer": ["1972", "December 1972"]})", "answer lists 2 replies");
   check(R"({"prompt": "Q", "completion": "A", "history": "earlier"})", "history must be a list");
   check(R"({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]})", "weight must be 0, 1");
   check(first + first, "invalid JSON");

@@ -84,6 +84,9 @@ inline void read_side(const JsonField& field, ChatRole role, Conversation& conve
   if (value.is_array() && !value.empty() && value[0].is_object() && find_key(field.element(0), {"role", "from"})) {
     read_messages(field, role == ChatRole::assistant, conversation);
   } else {
+    if (role == ChatRole::assistant && value.is_array() && value.size() > 1 && value[0].is_string()) {
+      field.refuse("lists ", value.size(), " replies, which may be alternatives; keep one, or join them");
+    }
     conversation.push_back({role, read_content(field)});
   }
 }
@@ -120,9 +123,6 @@ inline std::optional<JsonField> reply_of(const JsonField& row) {
 inline void read_pair(const JsonField& row, Conversation& conversation) {
   const auto reply = reply_of(row);
   if (!reply || !find_key(row, {"instruction", "prompt", "question", "input"})) refuse_row_style(row);
-  if (const auto label = find_key(row, {"label"}); label && label->json() == false) {
-    label->refuse("is false, so this is a reply not to give");
-  }
   if (const auto history = find_key(row, {"history"}); history && !is_empty_text(*history)) {
     history->for_each([&](const JsonField& pair) {
       read_side(pair.element(0), ChatRole::user, conversation);
@@ -143,6 +143,17 @@ inline void read_pair(const JsonField& row, Conversation& conversation) {
   read_side(*reply, ChatRole::assistant, conversation);
 }
 
+/// Keys that cannot be ignored as others are, since the text alone would teach the wrong thing.
+inline void refuse_misleading_row(const JsonField& row) {
+  if (const auto label = find_key(row, {"label"}); label && label->json() == false) {
+    label->refuse("is false, so this is a reply not to give");
+  }
+  for (const std::string_view name : {"image", "images", "video", "videos", "audio", "audios"}) {
+    const auto media = find_key(row, {name});
+    if (media && !is_empty_text(*media)) media->refuse("is not supported, since a model reads only text");
+  }
+}
+
 /// `place` names the file and line in errors.
 inline Conversation read_conversation(const Json& value, const std::string& place) {
   const JsonField row(value, place);
@@ -151,6 +162,7 @@ inline Conversation read_conversation(const Json& value, const std::string& plac
     read_messages(row, true, conversation);
     return conversation;
   }
+  refuse_misleading_row(row);
   if (const auto list = find_key(row, {"messages", "conversations", "conversation"})) {
     read_messages(*list, true, conversation);
     if (conversation.back().role != ChatRole::assistant) {
