@@ -137,6 +137,12 @@ TEST_CASE("a run branches from a named checkpoint with its history, or goes back
   CHECK_THROWS_WITH(go({{folder / "branch", false, step_5}}), ContainsSubstring("already holds a run"));
   CHECK_THROWS_WITH(go({{folder / "new", false, folder / "run"}}), ContainsSubstring("its newest is"));
 
+  folder.write("branch/model/config.json", "finished");
+  std::filesystem::remove_all(folder / "branch/checkpoints");
+  go({{folder / "branch", true, step_5}, 15, 7});
+  CHECK(read_file(folder / "branch/model.unused-1/config.json") == "finished");
+  CHECK(metrics_in(folder / "branch").size() == 7);
+
   go({{folder / "run", false, step_5}, 15, 6});
   CHECK(checkpoints_in(folder / "run") ==
         Names{"step-00000005", "step-00000006", "step-00000010.unused-1", "step-00000015.unused-1"});

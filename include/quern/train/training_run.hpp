@@ -51,10 +51,7 @@ class TrainingRun {
       detail::fail(from.string(), " is not a checkpoint",
                    inside.empty() ? "" : "; its newest is " + inside.back().string());
     }
-    std::error_code absent;
-    const bool goes_back = !from.empty() && std::filesystem::equivalent(
-                                                from / "..", options_.folder / detail::run_checkpoints_name, absent);
-    folder_.emplace(options_.folder, options_.resume || goes_back);
+    folder_.emplace(options_.folder, options_.resume || is_among_own_checkpoints(from));
   }
 
   /// quern::train, from the checkpoint that the options pick. It saves one at the end, and also when it stops early, in
@@ -259,6 +256,12 @@ class TrainingRun {
     return true;
   }
 
+  bool is_among_own_checkpoints(const std::filesystem::path& path) const {
+    std::error_code absent;
+    return !path.empty() &&
+           std::filesystem::equivalent(path / "..", options_.folder / detail::run_checkpoints_name, absent);
+  }
+
   /// Leaves the folder as it would be had the run just taken `step`.
   void begin(Index step) {
     folder_->begin();
@@ -269,7 +272,7 @@ class TrainingRun {
       if (!detail::path_exists(path)) return;
       note(path.string(), " is now ", detail::RunFolder::set_aside(path).filename().string(), ", and can be removed");
     };
-    if (origin_.empty() && detail::holds_result(options_.folder)) {  // of a run whose checkpoints have been deleted
+    if (!is_among_own_checkpoints(origin_) && detail::holds_result(options_.folder)) {  // it has no checkpoint left
       for (const char* name : {detail::run_metrics_name, detail::run_page_name, detail::run_samples_name,
                                detail::run_events_name, "model", "adapter"})
         set_aside(options_.folder / name);
