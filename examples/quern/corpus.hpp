@@ -25,7 +25,7 @@ struct CorpusFlags {
         ->type_name("GLOB")
         ->excludes(texts);
     command.add_option("--dtype", dtype, "The type of the ids in raw shards; uint16 by default")
-        ->check(CLI::IsMember({"uint16", "uint32"}));
+        ->check(CLI::IsMember({"uint8", "uint16", "uint32", "int32", "uint64", "int64"}));
     command.add_flag("--keep-bytes", keep_bytes, "Take text as it is: keep a BOM and CRLF, and decode no UTF-16");
     command.add_flag("--pread", pread, "Read shards without mapping them, for network file systems");
     command.add_flag("--separate-documents", separate_documents,
@@ -51,6 +51,11 @@ struct CorpusFlags {
   /// With `may_shorten`, a text that would not fill a sequence becomes one.
   quern::AnySequenceSource open_text(const quern::Tokenizer& tokenizer, quern::TokenSourceOptions source,
                                      bool may_shorten = false) const {
+    const auto files = quern::detail::text_files(text);
+    if (const auto rows = std::ranges::find_if(files, quern::detail::is_named_jsonl); rows != files.end()) {
+      std::cerr << "warning: " << rows->string()
+                << " is taken as plain text, braces and keys included; quern prepare reads the text of its rows\n";
+    }
     auto shards = quern::tokenize_files(text, tokenizer, {.keep_bytes = keep_bytes});
     quern::Index longest = 2;
     for (quern::Index shard = 0; shard < shards.count(); ++shard) longest = std::max(longest, shards.tokens(shard));
@@ -64,6 +69,8 @@ struct CorpusFlags {
 
   quern::AnySequenceSource open_shards(const quern::Dataset& dataset, quern::TokenSourceOptions source) const {
     source.dtype = dataset.dtype;
+    // prepare may have ended the documents with another token than the tokenizer's own.
+    if (separate_documents && dataset.end_of_text) source.document_end = dataset.end_of_text;
     if (pread) return quern::TokenSource<quern::PreadShards>(dataset.shards, source);
     return quern::TokenSource<quern::MappedShards>(dataset.shards, source);
   }

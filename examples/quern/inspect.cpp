@@ -42,7 +42,7 @@ void add_inspect(CLI::App& app) {
   const auto flags = std::make_shared<inspect::Flags>();
   CLI::App& command = *app.add_subcommand("inspect", "Describe and check shards, a model, an adapter or a checkpoint");
   command.add_option("path", flags->path, "A shard, a glob, a safetensors or GGUF file, or a folder")->required();
-  command.add_option("--dtype", flags->dtype, "The type of a raw shard's ids: uint16 or uint32");
+  command.add_option("--dtype", flags->dtype, "The type of a raw shard's ids, such as uint16, uint32 or int64");
   command.add_option("--at", flags->at, "The position of the first id to show");
   command.add_option("--count", flags->count, "How many ids to show");
   command.add_flag("--json", flags->json, "Print one JSON object");

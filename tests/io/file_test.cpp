@@ -51,6 +51,16 @@ TEST_CASE("an atomic file changes nothing until it is committed", "[io]") {
   CHECK(read_file(dir / "new/folder/f") == "text");
 }
 
+TEST_CASE("a folder's files include those behind links, each once", "[io]") {
+  const TempDir dir;
+  for (const char* name : {"corpus/z/a.txt", "web/b.txt"}) dir.write(name, "");
+  for (const auto& [link, target] : {std::pair("corpus/alias", "corpus/z"), std::pair("corpus/web", "web"),
+                                     std::pair("corpus/web2", "web"), std::pair("web/loop", "corpus")}) {
+    std::filesystem::create_directory_symlink(dir / target, dir / link);
+  }
+  CHECK(detail::files_below(dir / "corpus") == std::vector{dir / "corpus/web/b.txt", dir / "corpus/z/a.txt"});
+}
+
 TEST_CASE("a glob gives its matches by name", "[io]") {
   const TempDir dir;
   for (const char* name : {"b.bin", "a.bin", ".hidden.bin", "B.bin", "x/c.bin", "x/y/d.bin", "[1]/e.bin", "a[1].txt"}) {

@@ -89,6 +89,21 @@ TEST_CASE("raw shards need only a vocabulary, and prepared ones nothing") {
   CHECK_THAT(here.train("--data shards --tokenizer bytes --out mixed").errors, ContainsSubstring("another tokenizer"));
 }
 
+TEST_CASE("documents are separated by the token that prepare used, and JSONL given as text draws a warning") {
+  const Workspace here;
+  std::string rows;
+  for (int row = 0; row < 100; ++row) rows += R"({"text": "row )" + std::to_string(row) + "\"}\n";
+  here.write("rows.jsonl", rows);
+  REQUIRE(here.quern("prepare --input rows.jsonl --vocab 262 --end-of-text '<|im_end|>' --out shards").status == 0);
+  REQUIRE(here.train("--data shards --out run").status == 0);
+  const auto loss = [&](const std::string& flag) {
+    return detail::parse_json(here.quern("eval --model run/model --data shards --json " + flag).out, "eval").at("loss");
+  };
+  CHECK(loss("--separate-documents") != loss(""));
+  CHECK_THAT(here.quern("eval --model run/model --text rows.jsonl").errors,
+             ContainsSubstring("warning: rows.jsonl is taken as plain text"));
+}
+
 TEST_CASE("bad input is named, with status 2, before anything is written") {
   const Workspace here;
   here.write("odd.bin", "\x01\x01\x02");

@@ -12,20 +12,26 @@
 #include "quern/text/tokenizer.hpp"
 
 namespace quern {
+namespace detail {
+
+inline std::vector<std::filesystem::path> text_files(const Paths& paths) {
+  std::vector<std::filesystem::path> files;
+  for (const std::filesystem::path& pattern : paths) {
+    for (const std::filesystem::path& match : expand_glob(pattern)) {
+      const auto inside = is_folder(match) ? files_below(match) : std::vector{match};
+      files.insert(files.end(), inside.begin(), inside.end());
+    }
+  }
+  require(!files.empty(), "there is no text file in ", paths.empty() ? "an empty list" : paths.begin()->native());
+  return files;
+}
+
+}  // namespace detail
 
 /// One shard with the ids of the files that the paths, patterns and folders name, in that order. The tokenizer's
 /// end-of-text id, if it has one, stands between files.
 inline MemoryShards tokenize_files(const Paths& paths, const Tokenizer& tokenizer, const TextOptions& options = {}) {
-  std::vector<std::filesystem::path> files;
-  for (const std::filesystem::path& pattern : paths) {
-    for (const std::filesystem::path& match : detail::expand_glob(pattern)) {
-      const auto inside = detail::is_folder(match) ? detail::files_below(match) : std::vector{match};
-      files.insert(files.end(), inside.begin(), inside.end());
-    }
-  }
-  detail::require(!files.empty(), "there is no text file in ",
-                  paths.empty() ? "an empty list" : paths.begin()->native());
-
+  const std::vector<std::filesystem::path> files = detail::text_files(paths);
   std::vector<std::vector<TokenId>> shards(1);
   std::vector<TokenId>& ids = shards[0];
   for (const std::filesystem::path& file : files) {

@@ -7,6 +7,7 @@
 #include <concepts>
 #include <filesystem>
 #include <initializer_list>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,7 +40,7 @@ inline std::vector<std::filesystem::path> entries_matching(const std::filesystem
   return found;
 }
 
-/// Appends a folder and all below it. Links to folders are not followed, since they may form a loop.
+/// Appends a folder and all below it. As in a shell's `**`, links to folders are not followed.
 inline void append_tree(const std::filesystem::path& folder, std::vector<std::filesystem::path>& folders) {
   folders.push_back(folder);
   for (const auto& entry : entries_matching(folder, "*")) {
@@ -48,14 +49,30 @@ inline void append_tree(const std::filesystem::path& folder, std::vector<std::fi
   }
 }
 
-/// The files in a folder and all below it, by name, without the hidden ones.
+/// The files in a folder and all below it, by name, without the hidden ones. Links are followed, but last, so that a
+/// folder is listed once and under its own name if it has one here.
 inline std::vector<std::filesystem::path> files_below(const std::filesystem::path& root) {
-  std::vector<std::filesystem::path> folders, files;
-  append_tree(root, folders);
-  for (const auto& folder : folders) {
-    for (auto& entry : entries_matching(folder, "*")) {
-      if (!is_folder(entry)) files.push_back(std::move(entry));
+  std::vector<std::filesystem::path> roots{root}, files;
+  std::set<std::filesystem::path> listed;
+  std::error_code error;
+  for (std::size_t next = 0; next < roots.size(); ++next) {
+    if (listed.contains(std::filesystem::canonical(roots[next], error))) continue;
+    std::vector<std::filesystem::path> folders, links;
+    append_tree(roots[next], folders);
+    for (const auto& folder : folders) {
+      const std::filesystem::path real = std::filesystem::canonical(folder, error);
+      if (error) fail_on_file("list", folder, error.value());
+      if (!listed.insert(real).second) continue;
+      for (auto& entry : entries_matching(folder, "*")) {
+        if (!is_folder(entry)) {
+          files.push_back(std::move(entry));
+        } else if (std::filesystem::is_symlink(entry, error)) {
+          links.push_back(std::move(entry));
+        }
+      }
     }
+    sort_by_name(links);
+    roots.insert(roots.end(), links.begin(), links.end());
   }
   sort_by_name(files);
   return files;

@@ -29,6 +29,15 @@ inline bool looks_like_wide_ids(std::string_view sample) {
   return largest_upper == 0 || (largest_upper <= tiny && largest_lower > tiny);
 }
 
+/// The likely type of such ids. NumPy's own default is int64.
+inline IdType likely_wide_type(std::string_view sample, Index file_size) {
+  bool is_int64 = file_size % 8 == 0;
+  for (std::size_t at = 0; at + 8 <= sample.size(); at += 8) {
+    is_int64 = is_int64 && load_unaligned<std::uint32_t>(&sample[at + 4]) == 0;
+  }
+  return is_int64 ? IdType::int64 : IdType::uint32;
+}
+
 /// Whether the first bytes of a file are text. Ids soon hold a control character or break the rules of UTF-8.
 inline bool looks_like_text(std::string_view head) {
   const bool enough = head.size() >= 256 || (head.size() >= 8 && head.back() == '\n');
@@ -58,10 +67,12 @@ inline ShardFile describe_raw(const InputFile& file, std::string_view head, std:
   if (!dtype) {
     std::string sample(head.substr(0, head.size() / 4 * 4));
     if (file.size() > std::ssize(head)) {
-      for (const Index offset : {file.size() / 2, file.size() - 1024}) sample += file.peek(offset / 4 * 4, 1024);
+      for (const Index offset : {file.size() / 2, file.size() - 1024}) sample += file.peek(offset / 8 * 8, 1024);
     }
-    require(!looks_like_wide_ids(sample), name, " seems to hold uint32 ids: read as uint16, every second id is 0 or ",
-            "tiny; say which with --dtype uint32 or --dtype uint16 (the option dtype)");
+    const IdType wide = likely_wide_type(sample, file.size());
+    require(!looks_like_wide_ids(sample), name, " seems to hold ", wide,
+            " ids: read as uint16, every second id is 0 or ", "tiny; say which with --dtype ", wide,
+            " or --dtype uint16 (the option dtype)");
   }
   return shard;
 }

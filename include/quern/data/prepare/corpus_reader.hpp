@@ -14,8 +14,14 @@
 #include "quern/data/prepare/options.hpp"
 #include "quern/io/json.hpp"
 #include "quern/io/text_file.hpp"
+#include "quern/text/strings.hpp"
 
 namespace quern::detail {
+
+inline bool is_named_jsonl(const std::filesystem::path& path) {
+  const std::string extension = ascii_lower(path.extension().native());
+  return extension == ".jsonl" || extension == ".ndjson" || extension == ".jsonlines";
+}
 
 struct CorpusFile {
   std::filesystem::path path;  ///< where its bytes are
@@ -88,9 +94,8 @@ class CorpusReader {
   }
 
   bool holds_rows(const CorpusFile& file) {
-    std::string extension = std::filesystem::path(file.name).extension();
-    for (char& letter : extension) letter = static_cast<char>(letter | 0x20);
-    if (extension == ".jsonl" || extension == ".ndjson" || extension == ".jsonlines") return true;
+    if (is_named_jsonl(file.name)) return true;
+    const std::string extension = ascii_lower(std::filesystem::path(file.name).extension().native());
     fill(piece_size);
     const std::size_t start = held_.find_first_not_of(blank, held_.starts_with(byte_order_mark) ? 3 : 0);
     const std::size_t key =
