@@ -43,14 +43,13 @@ struct CorpusFlags {
   quern::TokenSourceOptions options(quern::Index length, quern::Index vocab,
                                     const std::optional<quern::Tokenizer>& tokenizer) const {
     const auto end = separate_documents && tokenizer ? tokenizer->end_of_text() : std::nullopt;
-    if (separate_documents && !end)
-      throw quern::InputError("--separate-documents needs a tokenizer with an end-of-text token");
     return {.sequence_length = length, .vocab = vocab, .document_end = end};
   }
 
   /// With `may_shorten`, a text that would not fill a sequence becomes one.
   quern::AnySequenceSource open_text(const quern::Tokenizer& tokenizer, quern::TokenSourceOptions source,
                                      bool may_shorten = false) const {
+    require_document_end(source);
     const auto files = quern::detail::text_files(text);
     if (const auto rows = std::ranges::find_if(files, quern::detail::is_named_jsonl); rows != files.end()) {
       std::cerr << "warning: " << rows->string()
@@ -71,8 +70,15 @@ struct CorpusFlags {
     source.dtype = dataset.dtype;
     // prepare may have ended the documents with another token than the tokenizer's own.
     if (separate_documents && dataset.end_of_text) source.document_end = dataset.end_of_text;
+    require_document_end(source);
     if (pread) return quern::TokenSource<quern::PreadShards>(dataset.shards, source);
     return quern::TokenSource<quern::MappedShards>(dataset.shards, source);
+  }
+
+ private:
+  void require_document_end(const quern::TokenSourceOptions& source) const {
+    quern::detail::require(!separate_documents || source.document_end,
+                           "--separate-documents needs a tokenizer with an end-of-text token");
   }
 };
 

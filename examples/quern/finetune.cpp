@@ -9,6 +9,7 @@
 #include <string>
 
 #include "commands.hpp"
+#include "data_files.hpp"
 #include "finetune_flags.hpp"
 #include "quern/io/atomic_folder.hpp"
 #include "quern/quern.hpp"
@@ -88,12 +89,14 @@ Task make_task(Flags& flags, const quern::ModelSource& source, const quern::Chat
   std::optional<quern::AnySampleSource> validation;
   if (!flags.val_data.empty()) {
     validation = open(flags, flags.val_data, format);
+    warn_of_leak(files_named(flags.data), files_named(flags.val_data));
   } else if (share > 0 && data.report().kept > 1) {
     const auto parts = data.split({1 - share, share});
     data = parts[0];
     validation = parts[1];
   }
-  if (flags.run.steps == 0) {
+  const bool has_epochs = flags.run.steps == 0;
+  if (has_epochs) {
     const double steps =
         std::ceil(flags.epochs * static_cast<double>(data.size()) / static_cast<double>(flags.run.batch));
     require(steps >= 1 && steps < 1e15, "--epochs ", flags.epochs, " would make ", steps, " steps");
@@ -110,6 +113,7 @@ Task make_task(Flags& flags, const quern::ModelSource& source, const quern::Chat
                       {"the chat format", std::string(format.name())}},
           .sampling = Sampling{format.tokenizer(), {.temperature = 0, .stop_ids = format.stop_ids()}},
           .evaluate_first = true,
+          .has_epochs = has_epochs,
           .counted = "supervised tokens"};
 }
 
@@ -158,6 +162,9 @@ void train(Flags& flags, Run& run) {
   const quern::ModelSource source = quern::read_model_source(flags.model);
   require(lora || !source.quantization, flags.model,
           " is quantized, so only an adapter can train on it; give --lora-rank");
+  if (source.quantization && !flags.quantize.empty())
+    std::cerr << "warning: " << flags.model
+              << " is quantized already, and --quantize leaves those layers as they are\n";
   require(flags.run.seq <= source.config.context, "--seq ", flags.run.seq, " is more than the model's context of ",
           source.config.context);
   const auto original = quern::Tokenizer::load(flags.model);

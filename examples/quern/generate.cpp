@@ -28,10 +28,7 @@ struct Prompt {
 
 std::vector<Prompt> read_prompts(const Flags& flags) {
   quern::detail::require(flags.prompt.has_value() != flags.prompts.has_value(), "give either --prompt or --prompts");
-  if (flags.prompt) {
-    quern::detail::require(!flags.prompt->empty(), "--prompt is empty; the model needs some text to continue");
-    return {{*flags.prompt, "--prompt"}};
-  }
+  if (flags.prompt) return {{*flags.prompt, "--prompt"}};
   std::string text = quern::read_text(*flags.prompts);
   text.erase(text.find_last_not_of('\n') + 1);
   quern::detail::require(!text.empty(), *flags.prompts, " has no prompts");

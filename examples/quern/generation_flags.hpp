@@ -29,8 +29,12 @@ struct GenerationFlags {
     add_real(command, "--min-p", sampling.min_p, "Draw from tokens with this share of the likeliest one's probability");
     add_real(command, "--repetition-penalty", sampling.repetition_penalty,
              "Above 1, makes repeated tokens less likely");
-    command.add_option("--stop", sampling.stop_strings, "End before this text; it may be given several times")
-        ->allow_extra_args(false);
+    // As a list, CLI11 would take the brackets of [INST] for its own.
+    command
+        .add_option_function<std::string>(
+            "--stop", [this](const std::string& text) { sampling.stop_strings.push_back(text); },
+            "End before this text; it may be given several times")
+        ->trigger_on_parse();
     add_count(command, "--seed", seed, "The seed of the sampling", 0);
     add_count(command, "--context", engine.context, "The most tokens that the model sees; its own context by default");
     add_count(command, "--chunk", engine.chunk, "Prompt tokens a forward pass");

@@ -31,6 +31,7 @@ int run(int argc, char** argv) {
   for (const auto add :
        {add_train, add_finetune, add_eval, add_generate, add_chat, add_prepare, add_tokenize, add_inspect, add_convert})
     add(app);
+  refuse_empty_values(app);
   std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
   if (!words.empty() && words.front() == "help") {
     words.erase(words.begin());

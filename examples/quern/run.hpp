@@ -43,16 +43,11 @@ struct Task {
   quern::Settings details{};   ///< for the report alone
   std::optional<Sampling> sampling{};
   bool evaluate_first = false, prefetch = false;
+  bool has_epochs = false;         ///< --steps excludes that flag
   std::string counted = "tokens";  ///< what the rate is of
   /// Called on rank 0 with the run's folder. It writes the result, and returns its path.
   std::function<std::filesystem::path(const std::filesystem::path& out)> save{};
 };
-
-inline std::string listed(const std::vector<std::string>& names) {
-  std::string list;
-  for (const std::string& name : names) list += (list.empty() ? "" : ", ") + name;
-  return list;
-}
 
 inline quern::Settings settings_of(const quern::DecoderConfig& given) {
   using quern::detail::message;
@@ -129,7 +124,11 @@ class Run {
     quern::detail::require(uses_muon || !flags_.muon_lr,
                            "--muon-lr has no use with --optimizer adamw; give --adamw-lr");
     rates = {flags_.muon_lr.value_or(rates.muon), flags_.adamw_lr.value_or(rates.adamw)};
-    const Index warmup = flags_.warmup >= 0 ? flags_.warmup : steps / 20;
+    Index warmup = flags_.warmup >= 0 ? flags_.warmup : steps / 20;
+    if (flags_.resume && warmup > steps) {  // as when a run that was stopped early is told to end there
+      std::cerr << "warning: the run ends before its warm-up of " << std::exchange(warmup, steps)
+                << " steps, which is cut short\n";
+    }
     const Index decay = std::min(steps / 2, steps - warmup);
     Optimizer optimizer(ranks_, {flags_.clip, quern::linear_schedule({steps, warmup, decay})});
 
@@ -137,6 +136,9 @@ class Run {
     for (const auto& parameter : parameters) {
       (parameter.role() == quern::Role::hidden_matrix ? hidden : rest).push_back(parameter);
     }
+    const bool uses_adamw = !uses_muon || std::ranges::any_of(rest, [](const auto& other) { return !other.frozen(); });
+    quern::detail::require(uses_adamw || !flags_.adamw_lr,
+                           "--adamw-lr has no use when Muon trains an adapter; give --muon-lr");
     if (uses_muon) {
       optimizer.add_group(quern::Muon{.lr = rates.muon, .weight_decay = flags_.weight_decay}, hidden);
     } else {
@@ -209,7 +211,8 @@ class Run {
       std::cerr << "stopped after step " << optimizer.steps() << " of " << task.steps
                 << "; run the same command with --resume to go on";
       if (optimizer.steps() > 0)
-        std::cerr << ", or with --resume --steps " << optimizer.steps() << " to write the model as it is";
+        std::cerr << ", or with --resume --steps " << optimizer.steps() << (task.has_epochs ? ", and no --epochs," : "")
+                  << " to write the model as it is";
       std::cerr << '\n';
       throw Stopped{};
     }

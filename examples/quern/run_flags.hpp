@@ -72,9 +72,7 @@ struct RunFlags {
     command.option_defaults()->group("Checkpoints (a TIME is 90, 90s, 15m, 1.5h, 2d or 12:00:00)");
     command.add_flag("--resume", resume, "Go on from the newest whole checkpoint in --out, if there is one");
     command.add_option("--resume-from", resume_from, "Start from this checkpoint, unless --resume finds one")
-        ->type_name("CHECKPOINT")
-        ->check(
-            [](const std::string& path) { return std::string(path.empty() ? "needs the name of a checkpoint" : ""); });
+        ->type_name("CHECKPOINT");
     add_count(command, "--save-every", save_every, "Steps between checkpoints, besides those by the clock", 0);
     add_duration(command, "--save-time", save_time, "The time between checkpoints; 0 for none")->default_str("15m");
     add_count(command, "--keep", keep, "How many of the last checkpoints stay");

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "commands.hpp"
+#include "data_files.hpp"
 #include "quern/quern.hpp"
 #include "run.hpp"
 #include "train_flags.hpp"
@@ -21,6 +22,7 @@ struct Data {
   std::optional<quern::Tokenizer> tokenizer;
   Index vocab;
   quern::AnySequenceSource training, validation;
+  std::vector<quern::TokenId> stop_ids;  // what ends the documents, which need not be the tokenizer's end of text
 };
 
 Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base) {
@@ -47,13 +49,16 @@ Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base
   const Index vocab = std::max(ids, rows);
   const auto options = corpus.options(flags.run.seq, ids, tokenizer);
   const auto all = corpus.data.empty() ? corpus.open_text(*tokenizer, options) : corpus.open_shards(shards, options);
+  std::vector<quern::TokenId> stop_ids;
+  if (shards.end_of_text) stop_ids.push_back(*shards.end_of_text);
   if (flags.val_data.empty()) {
     const auto split = quern::split_validation(all, flags.run.val_fraction);
-    return {tokenizer, vocab, split.training, split.validation};
+    return {tokenizer, vocab, split.training, split.validation, stop_ids};
   }
   const quern::Dataset held_out = corpus.find(flags.val_data);
   if (tokenizer) require_same_tokenizer(held_out, *tokenizer, name);
-  return {tokenizer, vocab, all, corpus.open_shards(held_out, options)};
+  warn_of_leak(shards.shards, held_out.shards);
+  return {tokenizer, vocab, all, corpus.open_shards(held_out, options), stop_ids};
 }
 
 Model make_model(const Flags& flags, const std::optional<quern::ModelSource>& base, Index vocab, Run& run) {
@@ -73,6 +78,10 @@ std::optional<quern::ModelSource> open_base(const Flags& flags) {
           " is quantized, so its weights cannot be trained; use quern finetune --lora-rank");
   require(base.config.family != quern::ModelFamily::gpt2 || flags.run.seq <= base.config.context, "--seq ",
           flags.run.seq, " is more than the ", base.config.context, " positions that ", flags.init_from, " has");
+  if (flags.run.seq > base.config.context) {
+    std::cerr << "warning: the result will keep the context of " << base.config.context
+              << " tokens; to lengthen it, raise max_position_embeddings in the base's config.json\n";
+  }
   quern::detail::refuse_output_in_source(base.folder, flags.run.out);
   return base;
 }
@@ -94,7 +103,8 @@ void train_decoder(const Flags& flags, Run& run) {
   const auto save = [&](const std::filesystem::path& out) {
     const bool copies_files = base && base->tokenizer_files.contains("tokenizer.json") &&
                               !quern::detail::needs_plain_class(data.tokenizer.value().pipeline());
-    quern::save_pretrained(model, out / "model", copies_files ? std::nullopt : data.tokenizer);
+    quern::save_pretrained(model, out / "model", copies_files ? std::nullopt : data.tokenizer,
+                           {.stop_ids = data.stop_ids});
     return out / "model";
   };
   quern::Settings details{

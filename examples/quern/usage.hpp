@@ -62,4 +62,14 @@ inline std::string describe_misuse(const CLI::App& app, const CLI::ParseError& e
   return cause + "; see " + name + " --help";
 }
 
+/// An unset shell variable makes an empty value, which would pass for the flag's absence.
+inline void refuse_empty_values(CLI::App& app) {
+  for (CLI::App* command : app.get_subcommands({})) {
+    for (CLI::Option* option : command->get_options()) {
+      if (option->get_items_expected_max() == 0 || option->check_name("--system")) continue;
+      option->check([](const std::string& value) { return value.empty() ? "the value is empty" : ""; });
+    }
+  }
+}
+
 }  // namespace program

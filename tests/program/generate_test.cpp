@@ -20,6 +20,7 @@ struct Workspace : ProgramDir {
 TEST_CASE("generate continues one prompt or a file of them, and refuses bad input") {
   const Workspace here;
   CHECK(here.generate("--prompt 'a quern' --stop corn").out == " grinds €5 of \n");
+  CHECK(here.generate("--prompt 'a quern' --stop '[r,i]' --stop corn --stop '[s]'").out == " grinds €5 of \n");
 
   here.write("prompts",
              "\xEF\xBB\xBF"

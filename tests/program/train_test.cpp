@@ -100,8 +100,26 @@ TEST_CASE("documents are separated by the token that prepare used, and JSONL giv
     return detail::parse_json(here.quern("eval --model run/model --data shards --json " + flag).out, "eval").at("loss");
   };
   CHECK(loss("--separate-documents") != loss(""));
+  const detail::Json stops = detail::read_json(here / "run/model/generation_config.json").at("eos_token_id");
+  CHECK(stops == detail::Json::array({259, 261}));
   CHECK_THAT(here.quern("eval --model run/model --text rows.jsonl").errors,
              ContainsSubstring("warning: rows.jsonl is taken as plain text"));
+}
+
+TEST_CASE("flags that would not do what they seem to are pointed out") {
+  const Workspace here;
+  CHECK(here.refuses("train --text text.txt --tokenizer '' --out run", "--tokenizer: the value is empty"));
+  CHECK(here.refuses("convert --model run --merge '' --out merged", "--merge: the value is empty"));
+  CHECK_THAT(here.train("--data '*.bin' --val-data ./ids.bin --vocab 356 --out base").errors,
+             ContainsSubstring("ids.bin is in --data as well as --val-data"));
+  CHECK_THAT(here.quern("train --init-from base/model --data ids.bin --seq 32 --steps 1 --out longer").errors,
+             ContainsSubstring("will keep the context of 16"));
+
+  const std::string run = "train --text text.txt --layers 1 --seq 16 --batch 2 --warmup 50 --out early --resume ";
+  CHECK_THAT(here.quern(run + "--steps 99 --max-time 0.000001").errors,
+             ContainsSubstring("--resume --steps 1 to write"));
+  CHECK(here.quern(run + "--steps 1").status == 0);
+  CHECK(std::filesystem::exists(here / "early/model/config.json"));
 }
 
 TEST_CASE("bad input is named, with status 2, before anything is written") {
