@@ -203,6 +203,17 @@ TEST_CASE("a fused weight is updated as separate matrices") {
                     ContainsSubstring("add up"));
 }
 
+TEST_CASE("a group that is added later brings no gradient of earlier steps") {
+  const Parameter<Cpu> early = parameter("early", {}), late = parameter("late", {});
+  Optimizer<Descent> optimizer({early});
+  for (int step = 0; step < 4; ++step) {
+    if (step == 3) optimizer.add_group(Descent{}, {late});
+    (early.value() + late.value()).backward();
+    optimizer.step();
+  }
+  CHECK((early.master().item() == -4 && late.master().item() == -1));
+}
+
 TEST_CASE("a bf16 weight moves by steps too small for bf16") {
   const Parameter<Cpu> w("w", Role::bias, Op<Cpu>().full({}, 1), {.precision = DType::bf16});
   Optimizer<AdamW> optimizer({w}, {}, AdamW{.lr = 1e-4});

@@ -75,7 +75,8 @@ class Optimizer {
   explicit Optimizer(OptimizerOptions options = {}) : options_(std::move(options)) {}
 
   /// Adds a group, whatever the roles, and returns its hyperparameters, which may be changed between steps.
-  /// A parameter that is listed twice counts once, and a frozen one is left out.
+  /// A parameter that is listed twice counts once, and a frozen one is left out. After the first step, add a group
+  /// before the next `backward`, since its gradients so far are dropped.
   template <detail::OneOf<Parts...> Rule>
   Rule& add_group(const Rule& rule, const std::vector<Parameter<B>>& parameters) {
     std::vector<Parameter<B>> members;
@@ -86,6 +87,9 @@ class Optimizer {
       members.push_back(parameter);
     }
     auto group = std::make_unique<detail::Group<B, Rule>>(rule, members, dealer_);
+    if (steps_ > 0) {  // Nothing cleared what the earlier steps sent back to them.
+      for (const Parameter<B>& member : members) member.clear_gradient();
+    }
     Rule& hyperparameters = group->rule;
     groups_.push_back(std::move(group));
     parameters_.insert(parameters_.end(), members.begin(), members.end());
