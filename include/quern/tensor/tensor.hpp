@@ -23,8 +23,9 @@ class Tape;
 
 }  // namespace detail
 
-/// An array on a backend, made and used through Op. Copies share their elements, and so does a reshape. Ops return new
-/// tensors; only `assign`, `update_slice`, `update_cache` and an optimizer's step change one.
+/// An array on a backend, made and used through Op. Copies share their elements, and so does a reshape unless the
+/// array is column-major. Ops return new tensors; only `assign`, `update_slice`, `update_cache` and an optimizer's step
+/// change one.
 template <Backend B>
 class Tensor {
  public:

@@ -125,7 +125,7 @@ void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder
 /// Reads an adapter for this model, ready for `model.attach`. A variant of LoRA that is not implemented, or a tensor
 /// that does not fit, is refused by name.
 template <Backend B>
-Adapter<B> load_adapter(const Module<B>& model, const std::filesystem::path& folder) {
+[[nodiscard]] Adapter<B> load_adapter(const Module<B>& model, const std::filesystem::path& folder) {
   detail::require(detail::is_folder(folder), folder.string(),
                   " is not a folder; an adapter is a folder with an adapter_config.json");
   detail::require(detail::path_exists(folder / "adapter_config.json") || !detail::is_folder(folder / "adapter"),
@@ -165,7 +165,7 @@ Adapter<B> load_adapter(const Module<B>& model, const std::filesystem::path& fol
 
 /// Also refuses the adapter of the run that wrote this model, which would then count twice.
 template <Backend B>
-Adapter<B> load_adapter(const Decoder<B>& model, const std::filesystem::path& folder) {
+[[nodiscard]] Adapter<B> load_adapter(const Decoder<B>& model, const std::filesystem::path& folder) {
   std::error_code missing;
   const std::filesystem::path run = folder / "..";
   const bool is_merged = model.source() != nullptr && detail::path_exists(run / "metrics.jsonl") &&
