@@ -1,6 +1,7 @@
 #include "quern/train/train.hpp"
 
 #include "quern/data/memory_shards.hpp"
+#include "quern/data/mixture.hpp"
 #include "quern/data/token_source.hpp"
 #include "quern/optim/optimizer.hpp"
 #include "quern/testing/primitives_only.hpp"
@@ -151,6 +152,17 @@ TEST_CASE("a run of steps that are not finite stops training, and spoils no weig
   CHECK((run.weights() == before));
   REQUIRE(lines.size() == 3);
   CHECK_THAT(lines[2], ContainsSubstring(R"({"step": 3, "loss": null,)") && ContainsSubstring(R"("skipped": true,)"));
+}
+
+TEST_CASE("the validation sample of a mixture has each part in its share") {
+  const auto all = [](TokenId id) { return Source(std::vector<TokenId>(513, id), {.sequence_length = 1}); };
+  const auto sample =
+      detail::validation_sample({.validation = Mixture({{all(0), 1}, {all(1), 1}}), .eval_tokens = 256});
+  const AnySampleSource chosen = sample.value();
+  REQUIRE(chosen.size() == 256);
+  Index ones = 0;
+  for (Index index = 0; index < 256; ++index) ones += chosen.sample(index).inputs.at(0);
+  CHECK(std::abs(ones - 128) <= 4 * 8);  // four standard deviations of 256 tosses
 }
 
 TEST_CASE("an id outside the vocabulary is refused before the first step") {

@@ -167,19 +167,39 @@ TEST_CASE("other data, another batch size, fewer steps and a second live run are
 TEST_CASE("data that fails part way costs no step") {
   struct Failing : Masked {
     Sample sample(Index index) const {
+      if (*gone && by_system) throw SystemError("the file has gone");
       detail::require(!*gone, "the file has gone");
       return Masked::sample(index);
     }
     const bool* gone;
+    bool by_system;
   };
+  for (const bool by_system : {false, true}) {
+    for (const bool in_validation : {false, true}) {
+      const TempDir folder;
+      bool gone = false;
+      const AnySampleSource failing = Failing{{}, &gone, by_system}, sound = Masked();
+      const Decoder<Cpu> model(tiny_decoder);
+      Optimizer<Muon, AdamW> optimizer(model.parameters());
+      TrainingRun run({folder.path()});
+      const TrainOptions loop{.steps = 9,
+                              .validation = in_validation ? failing : sound,
+                              .on_step = [&](const StepMetrics& step) { gone = step.step >= 4; }};
+      CHECK_THROWS_WITH(run.train(model, optimizer, in_validation ? sound : failing, loop), "the file has gone");
+      CHECK(checkpoints_in(folder.path()) == Names{in_validation ? "step-00000009" : "step-00000004"});
+    }
+  }
+}
+
+TEST_CASE("a run goes on with its optimizer, and refuses a new one") {
   const TempDir folder;
-  bool gone = false;
   const Decoder<Cpu> model(tiny_decoder);
-  Optimizer<Muon, AdamW> optimizer(model.parameters());
+  Optimizer<Muon, AdamW> optimizer(model.parameters()), another(model.parameters());
   TrainingRun run({folder.path()});
-  const TrainOptions loop{.steps = 9, .on_step = [&](const StepMetrics& step) { gone = step.step == 4; }};
-  CHECK_THROWS_WITH(run.train(model, optimizer, AnySampleSource(Failing{{}, &gone}), loop), "the file has gone");
-  CHECK(checkpoints_in(folder.path()) == Names{"step-00000004"});
+  run.train(model, optimizer, text(), {.steps = 2});
+  run.train(model, optimizer, text(), {.steps = 3});
+  CHECK_THROWS_WITH(run.train(model, another, text(), {.steps = 3}), ContainsSubstring("a folder of its own"));
+  CHECK(checkpoints_in(folder.path()) == Names{"step-00000002", "step-00000003"});
 }
 
 TEST_CASE("any number of ranks trains alike, also on uneven masks, and takes over from any other") {

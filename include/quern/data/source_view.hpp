@@ -3,20 +3,29 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
+#include "quern/core/random.hpp"
 #include "quern/data/any_sample_source.hpp"
 
 namespace quern {
+namespace detail {
+
+/// Where in each stride a view takes its sequence: at the start, or at a fixed place that follows no pattern.
+enum class Spacing : std::uint8_t { even, scattered };
+
+}  // namespace detail
 
 /// `size` sequences, evenly spread over the `extent` from `first` on. It copies no ids, and may be empty.
 template <SampleSource Source>
 class SourceView {
  public:
-  SourceView(Source source, Index first, Index extent, Index size)
-      : source_(std::move(source)), first_(first), extent_(extent), size_(size) {
+  SourceView(Source source, Index first, Index extent, Index size, detail::Spacing spacing = detail::Spacing::even)
+      : source_(std::move(source)), first_(first), extent_(extent), size_(size), spacing_(spacing) {
     const Index available = source_.size();
     detail::require(first >= 0 && size >= 0 && size <= extent && extent <= available - first, "cannot take ", size,
                     " of the ", extent, " sequences from number ", first, " of a source of ", available);
@@ -52,6 +61,7 @@ class SourceView {
   {
     detail::Digest digest;
     for (const Index part : {first_, extent_, size_}) digest.add(part);
+    if (spacing_ == detail::Spacing::scattered) digest.add(std::string_view("scattered"));
     digest.add(quern::fingerprint(source_));
     return digest.value();
   }
@@ -59,11 +69,16 @@ class SourceView {
  private:
   Index original(Index index) const {
     detail::check_sequence_index(index, size_);
-    return first_ + (size_ == extent_ ? index : detail::scale_down(index, extent_, size_));
+    if (size_ == extent_) return first_ + index;
+    const Index start = detail::scale_down(index, extent_, size_);
+    if (spacing_ == detail::Spacing::even) return first_ + start;
+    const Index stride = detail::scale_down(index + 1, extent_, size_) - start;
+    return first_ + start + static_cast<Index>(Random().fork(index).below(stride));
   }
 
   Source source_;
   Index first_, extent_, size_;
+  detail::Spacing spacing_;
 };
 
 /// The `count` sequences from number `first` on.

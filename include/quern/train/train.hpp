@@ -71,8 +71,9 @@ inline void check_train_options(const TrainOptions& options) {
 inline std::optional<SourceView<AnySampleSource>> validation_sample(const TrainOptions& options) {
   if (!options.validation || options.validation->size() == 0) return std::nullopt;
   const AnySampleSource& all = *options.validation;
-  return spread_sample(all,
-                       options.eval_tokens > 0 ? ceil_div(options.eval_tokens, all.sequence_length()) : all.size());
+  const Index wanted = options.eval_tokens > 0 ? ceil_div(options.eval_tokens, all.sequence_length()) : all.size();
+  // At an even stride, every sequence could come from one part of a Mixture.
+  return SourceView(all, 0, all.size(), std::min(wanted, all.size()), Spacing::scattered);
 }
 
 template <Model M>
@@ -86,7 +87,7 @@ bool has_finite_weights(const M& model) {
 
 /// One step on `parts` micro-batches, which `next_batch` makes.
 template <Model M, OptimizerFor<BackendOf<M>> O, std::invocable NextBatch>
-StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch& next_batch) {
+StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch& next_batch, bool& is_updating) {
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
   for (Index part = 1; part <= parts; ++part) {
@@ -97,7 +98,9 @@ StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch
     loss.backward();
     if (part < parts) model.backend().end_step();  // A traced program does not grow with the micro-batches.
   }
+  is_updating = true;
   const auto result = optimizer.step();
+  is_updating = false;
   return {.step = optimizer.steps(),
           .loss = result.loss.item(),
           .grad_norm = result.gradient_norm.item(),
@@ -108,26 +111,22 @@ StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch
           .lr = result.lr};
 }
 
-}  // namespace detail
-
-/// Trains from the optimizer's count of steps up to `options.steps`, and returns the last step's metrics. Step s takes
-/// the sampler's positions from s * batch_size on, so the data depends on neither the micro-batch size nor the number
-/// of ranks. With a ShardedOptimizer every rank calls it alike, and gets the same metrics but for the time.
+/// What `train` does. If it throws, `is_updating` tells whether the weights may be half way through a step.
 template <Model M, OptimizerFor<BackendOf<M>> O, SampleSource Source, PermutationPolicy Permutation>
-StepMetrics train(const M& model, O& optimizer, const Source& source, const Sampler<Permutation>& sampler,
-                  const TrainOptions& options) {
-  detail::check_train_options(options);
-  auto& ranks = detail::ranks_of(optimizer);
+StepMetrics train_loop(const M& model, O& optimizer, const Source& source, const Sampler<Permutation>& sampler,
+                       const TrainOptions& options, bool& is_updating) {
+  check_train_options(options);
+  auto& ranks = ranks_of(optimizer);
   const Index vocab = model.vocab();
-  const Index share = detail::ceil_div(options.batch_size, ranks.size());
+  const Index share = ceil_div(options.batch_size, ranks.size());
   const Index rows = options.micro_batch > 0 ? std::min(options.micro_batch, share) : share;
-  const auto validation = detail::validation_sample(options);
+  const auto validation = validation_sample(options);
   check_ids_if_small(source, vocab);
   if (validation && !check_ids_if_small(*options.validation, vocab)) check_ids_if_small(*validation, vocab);
   if (options.on_start) options.on_start();
 
   const Index first_step = optimizer.steps();
-  const Index parts = detail::ceil_div(share, rows);
+  const Index parts = ceil_div(share, rows);
   const auto micro_batch = [&](Index number) {
     return training_batch(source, sampler,
                           {.micro_step = number % parts,
@@ -153,21 +152,39 @@ StepMetrics train(const M& model, O& optimizer, const Source& source, const Samp
   for (Index skipped = 0; metrics.step < options.steps;) {
     if (on_any_rank(ranks, options.should_stop && options.should_stop())) break;
     const std::optional<double> initial_val_loss = validate(options.evaluate_first && metrics.step == 0);
-    metrics = detail::take_step(model, optimizer, parts, next_batch);
+    metrics = take_step(model, optimizer, parts, next_batch, is_updating);
     metrics.initial_val_loss = initial_val_loss;
-    metrics.val_loss = validate(metrics.step == options.steps || detail::is_due(metrics.step, options.eval_every));
+    try {
+      metrics.val_loss = validate(metrics.step == options.steps || is_due(metrics.step, options.eval_every));
+    } catch (const Error&) {
+      // The step itself is sound. Other ranks would still be evaluating, and could not take part in a save.
+      if (ranks.size() == 1 && options.on_step) options.on_step(metrics);
+      throw;
+    }
     if (options.on_step) options.on_step(metrics);
     skipped = metrics.skipped ? skipped + 1 : 0;
     if (skipped >= options.max_skipped_steps) {
-      detail::fail<DivergenceError>("training has diverged: the loss or gradient was not finite in ", skipped,
-                                    " steps in a row, up to step ", metrics.step, "; try a lower learning rate");
+      fail<DivergenceError>("training has diverged: the loss or gradient was not finite in ", skipped,
+                            " steps in a row, up to step ", metrics.step, "; try a lower learning rate");
     }
   }
-  if (!std::isfinite(metrics.val_loss.value_or(0)) || !detail::has_finite_weights(model)) {
-    detail::fail<DivergenceError>("training has diverged: after step ", metrics.step,
-                                  " the weights or the validation loss are not finite; try a lower learning rate");
+  if (!std::isfinite(metrics.val_loss.value_or(0)) || !has_finite_weights(model)) {
+    fail<DivergenceError>("training has diverged: after step ", metrics.step,
+                          " the weights or the validation loss are not finite; try a lower learning rate");
   }
   return metrics;
+}
+
+}  // namespace detail
+
+/// Trains from the optimizer's count of steps up to `options.steps`, and returns the last step's metrics. Step s takes
+/// the sampler's positions from s * batch_size on, so the data depends on neither the micro-batch size nor the number
+/// of ranks. With a ShardedOptimizer every rank calls it alike, and gets the same metrics but for the time.
+template <Model M, OptimizerFor<BackendOf<M>> O, SampleSource Source, PermutationPolicy Permutation>
+StepMetrics train(const M& model, O& optimizer, const Source& source, const Sampler<Permutation>& sampler,
+                  const TrainOptions& options) {
+  bool is_updating = false;
+  return detail::train_loop(model, optimizer, source, sampler, options, is_updating);
 }
 
 /// Trains in the order that `options.seed` gives.

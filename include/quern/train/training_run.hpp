@@ -99,6 +99,9 @@ class TrainingRun {
                              CheckpointSettings settings) {
     auto& ranks = detail::ranks_of(optimizer);
     detail::require((ranks.rank() == 0) == folder_.has_value(), "give the run the ranks that the optimizer has");
+    detail::require(optimizer.steps() >= reported_step_, "this run has taken ", reported_step_,
+                    " steps, but the optimizer only ", optimizer.steps(),
+                    "; a new optimizer needs a run and a folder of its own");
     detail::check_train_options(loop);
     add_settings(settings, source, loop);
     require_agreement(ranks, settings);
@@ -119,7 +122,7 @@ class TrainingRun {
       owes_save_ = owes_milestone_ = false;
     };
     const Index first_step = optimizer.steps();
-    Index reported_step = first_step;
+    reported_step_ = first_step;
     TrainOptions wrapped = loop;
     wrapped.on_start = [&] {
       if (folder_ && !has_begun_) begin(first_step);
@@ -136,7 +139,7 @@ class TrainingRun {
     wrapped.on_step = [&](const StepMetrics& metrics) {
       if (metrics_) metrics_->append(metrics);
       if (report_) report_->add(metrics);
-      reported_step = metrics.step;
+      reported_step_ = metrics.step;
       if (loop.on_step) loop.on_step(metrics);
       // Checkpoints of a run that is diverging would push out those worth going back to.
       is_healthy = !metrics.skipped && std::isfinite(metrics.val_loss.value_or(0));
@@ -149,11 +152,24 @@ class TrainingRun {
       return is_late || (loop.should_stop && loop.should_stop());
     };
     StepMetrics last;
+    bool is_updating = false;
+    // Data that has become unreadable leaves the last step intact. Other ranks would be in the midst of the next.
+    const auto rescue = [&] {
+      const bool is_intact = !is_updating && reported_step_ > first_step && reported_step_ == optimizer.steps();
+      try {
+        if (ranks.size() == 1 && is_intact) save(reported_step_);
+      } catch (const Error& also) {
+        note("warning: step ", reported_step_, " could not be saved: ", also.what());
+      }
+    };
     try {
-      last = quern::train(model, optimizer, source, wrapped);
+      const Sampler<FeistelPermutation> sampler(source.size(), {.seed = loop.seed});
+      last = detail::train_loop(model, optimizer, source, sampler, wrapped, is_updating);
     } catch (const InputError&) {
-      // Data that has become unreadable leaves the last step intact. Other ranks would be in the midst of the next.
-      if (ranks.size() == 1 && reported_step > first_step && reported_step == optimizer.steps()) save(reported_step);
+      rescue();
+      throw;
+    } catch (const SystemError&) {
+      rescue();
       throw;
     }
     save(last.step);
@@ -299,7 +315,7 @@ class TrainingRun {
   std::optional<detail::RunReport> report_;
   std::filesystem::path origin_;
   Settings details_;
-  Index saved_step_ = 0;
+  Index saved_step_ = 0, reported_step_ = 0;
   double saved_at_ = 0;
   bool has_begun_ = false, is_training_ = false, owes_save_ = false, owes_milestone_ = false;
 };
