@@ -137,8 +137,8 @@ class Run {
       (parameter.role() == quern::Role::hidden_matrix ? hidden : rest).push_back(parameter);
     }
     const bool uses_adamw = !uses_muon || std::ranges::any_of(rest, [](const auto& other) { return !other.frozen(); });
-    quern::detail::require(uses_adamw || !flags_.adamw_lr,
-                           "--adamw-lr has no use when Muon trains an adapter; give --muon-lr");
+    if (!uses_adamw && flags_.adamw_lr)
+      std::cerr << "warning: --adamw-lr has no use when Muon trains an adapter; give --muon-lr\n";
     if (uses_muon) {
       optimizer.add_group(quern::Muon{.lr = rates.muon, .weight_decay = flags_.weight_decay}, hidden);
     } else {

@@ -78,6 +78,8 @@ TEST_CASE("LoRA writes an adapter and the merged model, and resumes exactly") {
   CHECK(std::filesystem::exists(here / "small/adapter/adapter_model.safetensors"));
   CHECK_FALSE(std::filesystem::exists(here / "small/model"));
 
+  CHECK_THAT(here.finetune("--lora-rank 2 --optimizer muon --adamw-lr 0.1 --steps 1 --out muon").errors,
+             ContainsSubstring("warning: --adamw-lr has no use"));
   REQUIRE(here.quern("convert --model base/model --quantize q8 --out q8").status == 0);
   CHECK_THAT(
       here.finetune("--lora-rank 4 --quantize q4 --val-data chat.jsonl --max-time 0.000001 --out odd", "q8").errors,
@@ -99,7 +101,6 @@ TEST_CASE("finetune refuses bad input before it trains") {
   refusal("--out base/model/run", "would write into");
   refusal("--out run --seq 2", "try --seq");
   refusal("--out run --seq 65", "context of 64");
-  refusal("--out run --lora-rank 2 --optimizer muon --adamw-lr 0.1", "give --muon-lr");
   refusal("--out run --epochs 0", "--epochs");
   refusal("--out run --batch 9999999999 --micro-batch 9999999999", "of memory");
   refusal("--out run --batch 9999999999 --micro-batch 9999999999 --lora-rank 2 --quantize q4", "of memory");
