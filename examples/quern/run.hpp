@@ -218,6 +218,7 @@ class Run {
     }
     if (!has_stepped) std::cerr << "all " << task.steps << " steps have been taken; raise --steps to go on\n";
     save(task, flags_.out);
+    quern::on_any_rank(ranks_, false);  // A rank that left on a signal would have the launcher kill the one that saves.
     // Only now, so that a sample which fails, is interrupted or runs out of memory costs nothing else.
     const auto sample =
         sample_of(model, task, task.steps, [](const std::string& cause) { std::cerr << "warning: " << cause << '\n'; });

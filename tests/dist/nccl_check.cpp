@@ -52,6 +52,16 @@ void check(Nccl& ranks, Cuda& backend) {
   }
 }
 
+/// When a rank fails, NCCL tells its peers of a lost connection. That must not hide the cause.
+void check_blame() {
+  Mpi job({.timeout_seconds = 60});
+  const int last = job.size() - 1;
+  on_any_rank(job, false);
+  const JobFailure failure = job.rank() == last ? job.share_failure(Error("out of memory"))
+                                                : job.share_failure(CommunicationError("a peer has left"));
+  detail::require(failure.rank == last, "a failure was put down to ", failure.message);
+}
+
 }  // namespace quern::test::nccl
 
 int main() try {
@@ -59,6 +69,7 @@ int main() try {
   quern::Cuda backend({.gpu = quern::find_placement(mpi).local_rank});
   quern::Nccl ranks(mpi, backend);
   quern::test::nccl::check(ranks, backend);
+  quern::test::nccl::check_blame();
   if (mpi.rank() == 0) std::cout << mpi.size() << " ranks agree with a single optimizer\n";
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -152,7 +152,7 @@ TEST_CASE("a borrowed column-major weight is updated on every rank, and its grad
   }
 }
 
-TEST_CASE("the state of each rank falls as 1 / N, and no more than that is ever allocated") {
+TEST_CASE("the state of each rank falls as 1 / N, and making it allocates no more than that") {
   const auto peaks = [](int size) {
     return ThreadRanks::run(size, [](ThreadRanks& ranks, Cpu& backend) {
       const Op<Cpu> op(backend);

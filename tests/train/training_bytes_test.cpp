@@ -2,8 +2,10 @@
 
 #include "quern/data/memory_shards.hpp"
 #include "quern/data/token_source.hpp"
+#include "quern/dist/sharded_optimizer.hpp"
 #include "quern/train/train.hpp"
 #include "support/tensors.hpp"
+#include "support/thread_ranks.hpp"
 
 namespace quern::test::memory_of_training {
 
@@ -45,7 +47,7 @@ TEST_CASE("the estimate of memory is near the peak") {
   }
 }
 
-TEST_CASE("the estimate counts an adapter's weights, and a rank's share of the state") {
+TEST_CASE("the estimate counts an adapter's weights") {
   for (const ModelFamily family : {ModelFamily::llama, ModelFamily::gpt2}) {
     const DecoderConfig sizes =
         DecoderConfig{.vocab = 9, .layers = 2, .width = 8, .context = 4, .family = family}.resolved();
@@ -55,7 +57,27 @@ TEST_CASE("the estimate counts an adapter's weights, and a rank's share of the s
       CHECK(detail::DecoderCounts(sizes, lora).adapter == static_cast<double>(weights));
     }
   }
-  CHECK(training_bytes(config, {}) - training_bytes(config, {.ranks = 4}) == 6 * config.weights());
+}
+
+TEST_CASE("the estimate of memory is near the peak of the fullest rank") {
+  const DecoderConfig sizes{.vocab = 256, .layers = 12, .width = 128, .heads = 4};
+  for (const int size : {2, 4}) {
+    for (const bool muon : {false, true}) {
+      const auto peaks = ThreadRanks::run(size, [&](ThreadRanks& ranks, Cpu& backend) {
+        backend.guard_memory(false);
+        const Decoder<Cpu> model(sizes, {}, backend);
+        using Sharded = ShardedOptimizer<ThreadRanks, Muon, AdamW>;
+        Sharded optimizer = muon ? Sharded(ranks, model.parameters()) : Sharded(ranks);
+        if (!muon) optimizer.add_group(AdamW{}, model.parameters());
+        const TokenSource<MemoryShards> text(random_ids(200, sizes.vocab, 1), {.sequence_length = 8});
+        quern::train(model, optimizer, text, {.steps = 1, .batch_size = size});
+        return static_cast<double>(backend.memory().peak);
+      });
+      const double estimate = training_bytes(sizes, {.tokens = 8, .muon = muon, .ranks = size});
+      CAPTURE(size, muon, estimate, peaks);
+      CHECK(std::abs(estimate - std::ranges::max(peaks)) < 3e6);  // the scratch, as on one rank
+    }
+  }
 }
 
 }  // namespace quern::test::memory_of_training

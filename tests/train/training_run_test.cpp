@@ -245,6 +245,30 @@ TEST_CASE("validation losses of 1 to 5 average to 3 on 1, 2 and 12 ranks") {
   }
 }
 
+TEST_CASE("ranks that would share out the data differently, or evaluate at different times, are refused") {
+  const TokenSource<MemoryShards> source(random_ids(200, tiny_decoder.vocab, 1), {.sequence_length = 4});
+  const auto refused = [&](const std::string& name, const std::function<void(TrainOptions&)>& change) {
+    const auto on_rank = [&](ThreadRanks& ranks, Cpu& backend) {
+      const Decoder<Cpu> model(tiny_decoder, {}, backend);
+      ShardedOptimizer<ThreadRanks, Muon, AdamW> optimizer(ranks, model.parameters());
+      TrainOptions options{.steps = 2, .batch_size = 16, .validation = source};
+      if (ranks.rank() == 1) change(options);
+      return quern::train(model, optimizer, source, options).step;
+    };
+    CHECK_THROWS_WITH(ThreadRanks::run(2, on_rank), name + " is not the same on rank 1 as on rank 0");
+  };
+  refused("the micro-batch size", [](TrainOptions& options) { options.micro_batch = 2; });
+  refused("the batch size", [](TrainOptions& options) { options.batch_size = 15; });
+  refused("the seed", [](TrainOptions& options) { options.seed = 1; });
+  refused("the number of steps between evaluations", [](TrainOptions& options) { options.eval_every = 1; });
+  refused("the number of sequences to evaluate", [](TrainOptions& options) { options.eval_tokens = 8; });
+
+  const auto evaluates = [&](ThreadRanks& ranks, Cpu& backend) {
+    return evaluate(Decoder<Cpu>(tiny_decoder, {}, backend), source, {.batch_size = 1 + ranks.rank()}, ranks).loss;
+  };
+  CHECK_THROWS_WITH(ThreadRanks::run(2, evaluates), ContainsSubstring("batch size of an evaluation is not the same"));
+}
+
 TEST_CASE("each stop signal sets the flag, and the earlier handlers come back") {
   const auto handler = std::signal(SIGUSR1, SIG_IGN);
   {

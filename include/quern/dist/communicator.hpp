@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstring>
 #include <span>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 
@@ -103,6 +104,13 @@ int first_dissenter(C& ranks, const T& value) {
   const std::vector<T> values = gather_values(ranks, value);
   const auto found = std::find_if(values.begin(), values.end(), [&](const T& other) { return other != values[0]; });
   return found == values.end() ? 0 : static_cast<int>(found - values.begin());
+}
+
+/// Throws on every rank unless all have the same value.
+template <Communicator C, std::equality_comparable T>
+void require_same_on_ranks(C& ranks, std::string_view name, const T& value) {
+  const int other = first_dissenter(ranks, value);
+  require(other == 0, name, " is not the same on rank ", other, " as on rank 0");
 }
 
 /// Adds the transfers for elements that are owned as Dealer::run_of says, so a split may leave some over.

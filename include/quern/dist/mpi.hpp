@@ -121,7 +121,7 @@ class Mpi {
       return false;
     };
     if (!poll(finished, timeout_))
-      give_up(Notice::timeout, detail::message("waited ", timeout_, " s for the other ranks"));
+      give_up(Notice::lost_contact, detail::message("waited ", timeout_, " s for the other ranks"));
   }
 
   /// Call it with whatever ended this rank. The others throw from their next wait, and call it in turn; it gives them a
@@ -129,8 +129,7 @@ class Mpi {
   JobFailure share_failure(const std::exception& error) {
     detail::MpiNotices& notices = traffic_->notices;
     failed_ = true;
-    notices.send(dynamic_cast<const InputError*>(&error) != nullptr ? Notice::input_error : Notice::error,
-                 error.what());
+    notices.send(kind_of(error), error.what());
     const auto heard_all = [&] {
       notices.receive();
       return notices.heard_all();
@@ -147,6 +146,12 @@ class Mpi {
 
  private:
   using Notice = detail::MpiNotices::Kind;
+
+  static Notice kind_of(const std::exception& error) {
+    if (dynamic_cast<const InputError*>(&error) != nullptr) return Notice::input_error;
+    // NCCL reports a lost connection on the peers of a rank that has failed for a reason of its own.
+    return dynamic_cast<const CommunicationError*>(&error) != nullptr ? Notice::lost_contact : Notice::error;
+  }
 
   /// All that MPI may read or write while a request is open.
   struct Traffic {

@@ -29,6 +29,8 @@ Evaluation evaluate(const M& model, const Source& source, const EvaluateOptions&
   detail::require(source.size() > 0, "there are no sequences to evaluate");
   const NoGradients no_gradients(model.backend());
   const Index rows = std::min(options.batch_size, detail::ceil_div(source.size(), ranks.size()));
+  detail::require_same_on_ranks(ranks, "the number of sequences to evaluate", Index{source.size()});
+  detail::require_same_on_ranks(ranks, "the batch size of an evaluation", rows);
   Evaluation own;  // as a sum
   for (Index index = 0; index < evaluation_batch_count(source, rows, ranks.size()); ++index) {
     const Batch batch = evaluation_batch(source, {index, rows, ranks.rank(), ranks.size(), model.vocab()});

@@ -68,6 +68,21 @@ inline void check_train_options(const TrainOptions& options) {
   checked_product(options.steps, options.batch_size, "the number of samples");
 }
 
+/// Each rank works out its own samples and when to talk. With other numbers, some samples would count twice and others
+/// never, or one rank would evaluate while another steps.
+template <Communicator C>
+void require_same_loop(C& ranks, const TrainOptions& options, Index rows, Index sequences, Index to_validate) {
+  require_same_on_ranks(ranks, "the number of steps", options.steps);
+  require_same_on_ranks(ranks, "the batch size", options.batch_size);
+  require_same_on_ranks(ranks, "the micro-batch size", rows);
+  require_same_on_ranks(ranks, "the seed", options.seed);
+  require_same_on_ranks(ranks, "the number of training sequences", sequences);
+  require_same_on_ranks(ranks, "the number of sequences to evaluate", to_validate);
+  require_same_on_ranks(ranks, "the number of steps between evaluations", options.eval_every);
+  require_same_on_ranks(ranks, "evaluate_first", Index{options.evaluate_first});
+  require_same_on_ranks(ranks, "max_skipped_steps", options.max_skipped_steps);
+}
+
 inline std::optional<SourceView<AnySampleSource>> validation_sample(const TrainOptions& options) {
   if (!options.validation || options.validation->size() == 0) return std::nullopt;
   const AnySampleSource& all = *options.validation;
@@ -121,6 +136,7 @@ StepMetrics train_loop(const M& model, O& optimizer, const Source& source, const
   const Index share = ceil_div(options.batch_size, ranks.size());
   const Index rows = options.micro_batch > 0 ? std::min(options.micro_batch, share) : share;
   const auto validation = validation_sample(options);
+  require_same_loop(ranks, options, rows, source.size(), validation ? validation->size() : 0);
   check_ids_if_small(source, vocab);
   if (validation && !check_ids_if_small(*options.validation, vocab)) check_ids_if_small(*validation, vocab);
   if (options.on_start) options.on_start();

@@ -91,7 +91,8 @@ inline double training_bytes(const DecoderConfig& sizes, const TrainingBytesOpti
   const double base = !lora ? 0 : options.bits > 0 ? codes : all * element;
   const double masters = trained * (element == 4 ? 4 : 4 + element);
   const double under_muon = !options.muon ? 0 : lora ? trained : counts.hidden;
-  const double state = (8 * trained - 4 * under_muon) / static_cast<double>(options.ranks);
+  const auto ranks = static_cast<double>(options.ranks);
+  const double state = (8 * trained - 4 * under_muon) / ranks;
 
   const double stored =
       tokens * layers * element * (options.recompute ? static_cast<double>(config.width) : counts.kept);
@@ -104,7 +105,11 @@ inline double training_bytes(const DecoderConfig& sizes, const TrainingBytesOpti
   const double in_head = 4 * vocab * (lora && options.bits > 0 ? 3 * chunk(0x1p23, 64) : chunk(0x1p24, 256));
   const double forward = stored + std::max(in_layer, in_head) + (lora ? 0 : 4 * counts.head);
   // In a single pass, gradients take the place of activations as those are freed.
-  const double step = options.accumulates ? forward + 4 * trained : std::max(forward, 4 * trained);
+  const double passes = options.accumulates ? forward + 4 * trained : std::max(forward, 4 * trained);
+  // Beside its own gradients, a rank receives the sums for its share, and AdamW updates a copy of its share of weights.
+  const double sums = options.ranks > 1 ? 4 * trained / ranks : 0;
+  const double copies = options.ranks > 1 ? 4 * (trained - under_muon) / ranks : 0;
+  const double step = sums + std::max(passes, 4 * trained + copies);
   const double staging = 4 * counts.largest;  // A matrix is copied whole to be loaded, widened or saved.
   return base + masters + state + step + staging;
 }

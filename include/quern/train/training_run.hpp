@@ -233,8 +233,7 @@ class TrainingRun {
     Settings all = settings.fixed;
     all.insert(settings.adjustable.begin(), settings.adjustable.end());
     const auto agree = [&](const std::string& name, const std::string& value) {
-      const int other = detail::first_dissenter(ranks, detail::Checksum().add(value).value());
-      detail::require(other == 0, name, " is not the same on rank ", other, " as on rank 0");
+      detail::require_same_on_ranks(ranks, name, detail::Checksum().add(value).value());
     };
     std::string names;
     for (const auto& [name, value] : all) names += name + '\n';

@@ -24,8 +24,8 @@ namespace detail {
 
 class MpiNotices {
  public:
-  /// In the order in which they explain a failure: a timeout may only follow from an error, and an echo always does.
-  enum class Kind : std::uint8_t { input_error, error, timeout, echo };
+  /// In the order in which they explain a failure: lost contact may follow from an error, and an echo always does.
+  enum class Kind : std::uint8_t { input_error, error, lost_contact, echo };
 
   MpiNotices(MPI_Comm comm, int rank, int size) : comm_(comm), rank_(rank), size_(size) {}
 
