@@ -157,9 +157,13 @@ quern::Settings settings_for(const Flags& flags, const Model& model) {
           {"--quantize", flags.quantize.empty() ? "off" : flags.quantize}};
 }
 
+Index default_length(const quern::ModelSource& source) { return std::min<Index>(source.config.context, 2048); }
+
 void train(Flags& flags, Run& run) {
   const bool lora = flags.lora.rank > 0;
+  // No file is read before the ranks have met, so that they can tell each other of one that is missing.
   const quern::ModelSource source = quern::read_model_source(flags.model);
+  if (flags.run.seq == 0) flags.run.seq = default_length(source);
   require(lora || !source.quantization, flags.model,
           " is quantized, so only an adapter can train on it; give --lora-rank");
   if (source.quantization && !flags.quantize.empty())
@@ -186,7 +190,7 @@ void train(Flags& flags, Run& run) {
       format.tokenizer().save(out / "adapter");
       quern::save_adapter(adapter, out / "adapter", source.folder.string());
       // One from before a resume would no longer match the adapter.
-      if (flags.no_merge && quern::detail::is_folder(out / "model")) quern::detail::remove_folder(out / "model");
+      if (flags.no_merge) quern::detail::remove_model_files(out / "model");
       if (flags.no_merge) return out / "adapter";
       std::cerr << "saved " << (out / "adapter").string() << ", and merging it into the model\n";
     }
@@ -206,8 +210,8 @@ void run(Flags flags) {
   require(flags.lora.rank > 0 ||
               (flags.quantize.empty() && !flags.no_merge && !flags.lora.alpha && flags.lora.targets.empty()),
           "the other LoRA flags need a --lora-rank above 0");
-  if (flags.run.seq == 0) flags.run.seq = std::min<Index>(quern::read_model_source(flags.model).config.context, 2048);
   if (flags.dry_run) {
+    if (flags.run.seq == 0) flags.run.seq = default_length(quern::read_model_source(flags.model));
     const auto rows =
         open(flags, flags.data, quern::ChatFormat::named(flags.chat_format, quern::Tokenizer::load(flags.model)));
     for (Index at = 0; at < rows.size() && std::cout; ++at) std::cout << rows.padded(at).json() << '\n';

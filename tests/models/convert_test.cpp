@@ -5,6 +5,7 @@
 #include "quern/data/inspect.hpp"
 #include "support/families.hpp"
 #include "support/temp_dir.hpp"
+#include "text/small_tokenizers.hpp"
 
 namespace quern::test::conversion {
 
@@ -128,7 +129,7 @@ TEST_CASE("convert loses nothing but an earlier result, and leaves nothing parti
   };
   refused({.out = "source/../source", .overwrite = true}, "never changes");
   refused({.out = ".", .overwrite = true}, "never changes");
-  refused({.out = "notes", .overwrite = true}, "not just a model's folder");
+  refused({.out = "notes", .overwrite = true}, "not a model's folder");
   refused({.out = "notes/a.txt", .format = ModelFormat::gguf}, "not a GGUF file");
   refused({.out = "copy"}, "--overwrite");
   refused({.out = "new", .group = 32}, "--quantize");
@@ -141,8 +142,83 @@ TEST_CASE("convert loses nothing but an earlier result, and leaves nothing parti
   CHECK(read_file(here / "a.gguf") == earlier);
   CHECK(logits_of(load_pretrained<Cpu>(here / "copy")) == logits_of(here.model));
 
+  for (const char* name : {"copy/model.gguf", "copy/additional_chat_templates/notes.md"}) {
+    here.write(name, "mine");
+    refused({.out = "copy", .overwrite = true}, std::string(name) + " is no part of the model");
+    std::filesystem::remove(here / name);
+  }
   here.run({.out = "copy", .dtype = DType::bf16, .overwrite = true});
   CHECK(read_model_source(here / "copy").dtype == DType::bf16);
+
+  const auto kept = here.write("copy/notes.md", "mine");
+  detail::remove_model_files(here / "copy");
+  CHECK(detail::list_folder(here / "copy") == std::vector{kept});
+}
+
+const DecoderConfig with_room_for_bytes{.vocab = 300, .layers = 1, .width = 32, .heads = 2, .context = 8};
+
+TEST_CASE("a merged model stops where its adapter's chat format ends a turn") {
+  const Workspace here(with_room_for_bytes);
+  const ChatFormat format = ChatFormat::named("chatml", Tokenizer::bytes().with_control_tokens({"<|endoftext|>"}));
+  // as in Qwen's base models
+  const Tokenizer tokenizer =
+      format.tokenizer().with_chat_template(format.tokenizer().chat_template(), "<|endoftext|>");
+  Decoder<Cpu> base = load_pretrained<Cpu>(here / "source");
+  save_adapter(base.add_adapter({.rank = 2}), here / "adapter");
+  tokenizer.save(here / "adapter");
+  here.run({.out = "merged", .adapter = here / "adapter"});
+  CHECK(read_model_source(here / "merged").stop_ids == Ids{256, tokenizer.find("<|im_end|>").value_or(-1)});
+
+  tokenizer.with_chat_template("{{ 1 }}", "<|endoftext|>").save(here / "adapter");
+  here.run({.out = "unknown", .adapter = here / "adapter"});
+  CHECK(read_model_source(here / "unknown").stop_ids == Ids{256});
+}
+
+TEST_CASE("named chat templates are kept in a folder, by a saved tokenizer and in GGUF") {
+  const Workspace here(with_room_for_bytes);
+  Tokenizer::bytes().save(here / "source");
+  here.write("source/chat_template.jinja", "plain");
+  here.write("source/additional_chat_templates/tool-use.jinja", "tools");
+  const std::map<std::string, std::string> both{{"default", "plain"}, {"tool-use", "tools"}};
+  here.run({.model = "source/", .out = "copy"});
+  here.run({.out = "copy", .overwrite = true});
+  CHECK(Tokenizer::load(here / "copy").chat_templates() == both);
+  Tokenizer::load(here / "copy").save(here / "saved");
+  CHECK(Tokenizer::load(here / "saved").chat_templates() == both);
+  Tokenizer::bytes().save(here / "copy");
+  CHECK(Tokenizer::load(here / "copy").chat_templates().empty());
+
+  here.run({.out = "from-Phi3.gguf"});
+  const detail::Json keys = detail::GgufHeader(here / "from-Phi3.gguf").metadata;
+  CHECK(keys["tokenizer.chat_template"] == "plain");
+  CHECK(keys["tokenizer.chat_template.tool_use"] == "tools");
+  CHECK(keys["tokenizer.chat_templates"] == detail::Json::array({"tool_use"}));
+  CHECK(keys["general.name"] == "model");
+}
+
+TEST_CASE("convert warns of what llama.cpp tokenizes differently in some texts") {
+  const Workspace here(with_room_for_bytes);
+  const auto warnings = [&](const detail::Json& file) {
+    tokenizer_from(file).save(here / "source");
+    std::string all;
+    for (const std::string& warning : here.run({.out = "a.gguf"}).warnings) all += warning;
+    return all;
+  };
+  detail::Json file = sentencepiece_json();
+  CHECK(warnings(file).empty());
+  for (const char* flag : {"lstrip", "rstrip", "single_word", "normalized"}) {
+    detail::Json flagged = file;
+    flagged["added_tokens"][2][flag] = true;
+    CHECK_THAT(warnings(flagged), ContainsSubstring("other ids around </s>"));
+  }
+  file.erase("normalizer");
+  file["pre_tokenizer"] = {{"type", "Metaspace"}, {"replacement", "▁"}, {"split", true}};
+  CHECK(warnings(file).empty());
+  file["model"]["vocab"]["▁▁"] = 264;
+  file["model"]["merges"].push_back(detail::Json::array({"▁", "▁"}));
+  CHECK_THAT(warnings(file), ContainsSubstring("merges across spaces"));
+  file["pre_tokenizer"]["split"] = false;
+  CHECK(warnings(file).empty());
 }
 
 TEST_CASE("what llama.cpp would run differently is refused") {

@@ -168,6 +168,13 @@ def test_an_error_on_one_rank_ends_all_with_its_message(train, tmp_path):
     assert run(*on(2), *train, "--muon-lr", "1e30", "--out", tmp_path / "run", status=1).count("has diverged") == 1
 
 
+def test_a_model_that_one_rank_lacks_is_named_once(finetune, tmp_path):
+    command = [*finetune[:6], *finetune[8:], "--out", tmp_path / "run"]  # with the default --seq
+    lacking = [tmp_path / "absent" if word == finetune[3] else word for word in command]
+    errors = run(*on(1), *command, ":", "-n", 1, *lacking, status=2)
+    assert errors.count("quern: rank 1: ") == errors.count("absent") == 1
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8] if FULL else [3])
 def test_the_bytes_of_a_step_follow_the_formula(train, tmp_path, ranks):
     def sent(steps):

@@ -254,6 +254,15 @@ def test_saved_with_a_new_control_token(driver, encode, tmp_path, name, size, eo
     assert peer.chat_template == json.loads((source / "tokenizer_config.json").read_text()).get("chat_template")
 
 
+def test_named_chat_templates_survive_saving(driver, tmp_path):
+    templates = {"default": "{{ 'plain' }}", "tool_use": "{{ 'tools' }}"}
+    driver("save", "bytes", tmp_path / "bytes")
+    AutoTokenizer.from_pretrained(tmp_path / "bytes", chat_template=templates).save_pretrained(tmp_path / "theirs")
+    assert (tmp_path / "theirs/additional_chat_templates/tool_use.jinja").exists()
+    driver("save", tmp_path / "theirs", tmp_path / "ours")
+    assert AutoTokenizer.from_pretrained(tmp_path / "ours").chat_template == templates
+
+
 def write_folder(folder, file, **config):
     folder.mkdir()
     (folder / "tokenizer.json").write_text(json.dumps(file))

@@ -1,7 +1,6 @@
 // From one model's folder to another, or to a GGUF file: merged, quantized or in another type.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -15,6 +14,7 @@
 #include "quern/models/gguf.hpp"
 #include "quern/models/hugging_face.hpp"
 #include "quern/models/quantize.hpp"
+#include "quern/text/chat_format.hpp"
 
 namespace quern {
 
@@ -83,11 +83,13 @@ inline void check_destination(const ConvertOptions& options) {
     require(empty || looks_like_gguf(out), out.string(), " exists and is not a GGUF file; choose another --out");
     return;
   }
-  const std::vector<std::filesystem::path> entries = list_folder(out);
-  const bool is_model = path_exists(out / "config.json") && !entries_matching(out, "*.safetensors").empty() &&
-                        std::none_of(entries.begin(), entries.end(), is_folder);
+  const bool is_model = path_exists(out / "config.json") && !entries_matching(out, "*.safetensors").empty();
   require(is_folder(out) && (empty || is_model), out.string(),
-          " exists and is not just a model's folder; choose another --out");
+          " exists and is not a model's folder; choose another --out");
+  if (const std::vector<std::filesystem::path> others = other_files_in(out); !others.empty()) {
+    fail(others[0].string(), " is no part of the model in that folder, and would be lost with it; move it, or choose ",
+         "another --out");
+  }
   require(empty || options.overwrite, out.string(), " already holds a model; replace it with --overwrite");
 }
 
@@ -114,8 +116,18 @@ inline GgufOptions gguf_options_for(const ConvertOptions& options) {
           .on_progress = options.on_progress};
 }
 
+/// An adapter learns to end its replies as its chat template does, but its base may stop only at the end of a text.
+inline std::vector<TokenId> stop_ids_of_template(const Tokenizer& tokenizer) try {
+  if (tokenizer.chat_template().empty()) return {};
+  std::vector<TokenId> ids = ChatFormat::detect(tokenizer).stop_ids();
+  std::erase_if(ids, [&](TokenId id) { return !tokenizer.contains(id); });
+  return ids;
+} catch (const InputError&) {
+  return {};  // A format that quern does not know is still copied.
+}
+
 inline std::vector<std::string> convert_warnings(const ConvertOptions& options, const ModelSource& source,
-                                                 bool has_tokenizer) {
+                                                 const std::optional<Tokenizer>& tokenizer) {
   std::vector<std::string> warnings;
   if (source.quantization && options.bits != 0) {
     warnings.emplace_back("the source is quantized already, so its weights are rounded twice");
@@ -127,7 +139,8 @@ inline std::vector<std::string> convert_warnings(const ConvertOptions& options, 
     }
     return warnings;
   }
-  if (!has_tokenizer) warnings.emplace_back("the model has no tokenizer.json, so llama.cpp will take ids but no text");
+  if (!tokenizer) warnings.emplace_back("the model has no tokenizer.json, so llama.cpp will take ids but no text");
+  if (tokenizer) add_gguf_tokenizer_warnings(tokenizer->pipeline(), warnings);
   if (const Index context = gguf_context(source.config); context < source.config.context) {
     warnings.push_back(message("llama.cpp has no sliding window for this model, so the file's context is the window's ",
                                context, " tokens"));
@@ -153,13 +166,14 @@ ConvertResult convert(const ConvertOptions& options, B& backend = default_backen
   Decoder<B> model = load_pretrained(options.model, {.precision = source.dtype, .frozen = true}, backend);
   if (merges) model.attach(load_adapter(model, options.adapter));
 
-  ConvertResult result{.warnings = detail::convert_warnings(options, source, tokenizer.has_value())};
+  ConvertResult result{.warnings = detail::convert_warnings(options, source, tokenizer)};
   if (gguf) {
     save_gguf(model, options.out, tokenizer, detail::gguf_options_for(options));
     result.bytes = detail::InputFile(options.out).size();
   } else {
     SaveOptions how{
         .dtype = options.dtype, .dequantize = options.dtype && options.bits == 0, .on_progress = options.on_progress};
+    if (merges && tokenizer) how.stop_ids = detail::stop_ids_of_template(*tokenizer);
     if (options.bits != 0) {
       const QuantizeOptions wanted{options.bits, options.embedding_bits, options.group, options.scheme,
                                    options.calibrate};

@@ -1,6 +1,7 @@
 // Saving a Decoder as a GGUF file, which llama.cpp runs.
 #pragma once
 
+#include <cctype>
 #include <cmath>
 #include <cstdint>
 #include <filesystem>
@@ -49,6 +50,14 @@ std::vector<std::byte> gguf_matrix(const Op<B>& op, const WeightMatrix<B>& matri
   return gguf_blocks(op.download_bytes(rounded.codes), op.download_bytes(rounded.scales), rounded.bits);
 }
 
+/// llama.cpp gives a model whose name has phi3 in it that model's special tokens, and fails to load it without them.
+inline std::string gguf_default_name(const std::filesystem::path& path) {
+  std::string lower = path.stem();
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const bool misleads = lower.find("phi3") != std::string::npos || lower.find("phi-3") != std::string::npos;
+  return misleads ? "model" : path.stem().string();
+}
+
 /// llama.cpp's number for a file that is mostly of this type.
 constexpr std::uint32_t gguf_file_type(GgufType type) {
   return type == GgufType::q8_0 ? 7 : type == GgufType::bf16 ? 32 : static_cast<std::uint32_t>(type);
@@ -65,7 +74,7 @@ void save_gguf(const Decoder<B>& model, const std::filesystem::path& path, const
   const NoGradients no_gradients(model.backend());
   detail::GgufWriter file;
   detail::add_gguf_settings(config, file);
-  file.set("general.name", options.name.empty() ? path.stem().string() : options.name);
+  file.set("general.name", options.name.empty() ? detail::gguf_default_name(path) : options.name);
   file.set("general.file_type", detail::gguf_file_type(options.type));
   file.set("general.quantization_version", std::uint32_t{2});
   file.set("tokenizer.ggml.model", std::string("no_vocab"));

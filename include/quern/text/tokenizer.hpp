@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -29,7 +30,7 @@ struct DecodeOptions {
 /// Turns text into ids and back. Copies share one vocabulary, and any number of threads may use one at once.
 class Tokenizer {
  public:
-  /// Reads a tokenizer.json, or a folder with one, and then also its tokenizer_config.json and chat_template.jinja.
+  /// Reads a tokenizer.json, or a folder with one, and then also its tokenizer_config.json and chat templates.
   static Tokenizer load(const std::filesystem::path& path) { return Tokenizer(detail::read_tokenizer_files(path)); }
 
   /// Reads the text of a tokenizer.json.
@@ -96,14 +97,18 @@ class Tokenizer {
   std::optional<TokenId> padding() const { return pipeline().padding; }
 
   /// The Jinja source of the default chat template; empty if there is none.
-  std::string chat_template() const {
+  std::string chat_template() const { return chat_templates()["default"]; }
+
+  /// The Jinja source of each template by its name, such as "default" or "tool_use".
+  std::map<std::string, std::string> chat_templates() const {
     const auto field = detail::JsonField(shared_->files.config, shared_->files.config_name)["chat_template"];
-    if (!field.json().is_array()) return field.text_or("");
-    std::string source;
-    field.for_each([&](const detail::JsonField& named) {
-      if (named["name"].text() == "default") source = named["template"].text();
-    });
-    return source;
+    std::map<std::string, std::string> sources;
+    if (field.json().is_array()) {
+      field.for_each([&](const detail::JsonField& named) { sources[named["name"].text()] = named["template"].text(); });
+    } else if (std::string source = field.text_or(""); !source.empty()) {
+      sources["default"] = std::move(source);
+    }
+    return sources;
   }
 
   /// The id of a token as tokenizer.json spells it.

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "quern/io/atomic_file.hpp"
+#include "quern/io/atomic_folder.hpp"
 #include "quern/io/json.hpp"
 #include "quern/text/read_pipeline.hpp"
 
@@ -45,6 +46,29 @@ inline void add_older_roles(const std::filesystem::path& path, Json& config) {
   }
 }
 
+/// Where transformers keeps the templates other than the default, such as tool_use.jinja.
+inline constexpr const char* named_templates_folder = "additional_chat_templates";
+
+inline std::vector<std::filesystem::path> named_template_files(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> files = list_folder(folder / named_templates_folder);
+  std::erase_if(files, [](const std::filesystem::path& file) {
+    return file.extension() != ".jinja" || file.filename().string().starts_with('.');
+  });
+  return files;
+}
+
+/// As in transformers, any template in a file takes the place of all those in the configuration.
+inline void add_template_files(const std::filesystem::path& folder, Json& config) {
+  Json named = Json::array();
+  const auto add = [&](const std::string& name, const std::filesystem::path& file) {
+    named.push_back({{"name", name}, {"template", read_settings_text(file, {})}});
+  };
+  const bool has_default = path_exists(folder / "chat_template.jinja");
+  if (has_default) add("default", folder / "chat_template.jinja");
+  for (const std::filesystem::path& file : named_template_files(folder)) add(file.stem(), file);
+  if (!named.empty()) config["chat_template"] = has_default && named.size() == 1 ? named[0]["template"] : named;
+}
+
 inline TokenizerFiles read_tokenizer_files(const std::filesystem::path& path) {
   TokenizerFiles files{.name = path.string()};
   if (is_folder(path)) {
@@ -60,8 +84,7 @@ inline TokenizerFiles read_tokenizer_files(const std::filesystem::path& path) {
       files.config = JsonField(config, files.config_name).object();
     }
     if (path_exists(path / "special_tokens_map.json")) add_older_roles(path / "special_tokens_map.json", files.config);
-    if (path_exists(path / "chat_template.jinja"))
-      files.config["chat_template"] = read_settings_text(path / "chat_template.jinja", {});
+    add_template_files(path, files.config);
     files.text = read_settings_text(files.name, {});
   } else {
     require(path.extension() != ".model", path.string(),
@@ -73,8 +96,11 @@ inline TokenizerFiles read_tokenizer_files(const std::filesystem::path& path) {
 
 /// Left by another tokenizer, these would be read instead of what tokenizer_config.json says.
 inline void remove_overriding_tokenizer_files(const std::filesystem::path& folder) {
-  for (const char* name : {"chat_template.jinja", "special_tokens_map.json", "added_tokens.json"}) {
-    if (::unlink((folder / name).c_str()) != 0 && errno != ENOENT) fail_on_file("remove", folder / name);
+  std::vector<std::filesystem::path> files = named_template_files(folder);
+  for (const char* name : {"chat_template.jinja", "special_tokens_map.json", "added_tokens.json"})
+    files.push_back(folder / name);
+  for (const std::filesystem::path& file : files) {
+    if (::unlink(file.c_str()) != 0 && errno != ENOENT) fail_on_file("remove", file);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cctype>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -114,6 +115,21 @@ inline void add_gguf_roles(const Pipeline& pipeline, std::vector<TokenId> stop_i
   file.set("tokenizer.ggml.add_eos_token", !pipeline.trailing_ids.empty());
 }
 
+/// A template's name becomes part of a key, which has only letters, digits and underscores.
+inline void add_gguf_templates(const Tokenizer& tokenizer, GgufWriter& file) {
+  std::vector<std::string> names;
+  for (const auto& [name, source] : tokenizer.chat_templates()) {
+    if (name == "default") {
+      file.set("tokenizer.chat_template", source);
+      continue;
+    }
+    std::string& key = names.emplace_back(name);
+    std::ranges::replace_if(key, [](unsigned char byte) { return byte >= 0x80 || std::isalnum(byte) == 0; }, '_');
+    file.set("tokenizer.chat_template." + key, source);
+  }
+  if (!names.empty()) file.set("tokenizer.chat_templates", names);
+}
+
 inline void add_gguf_tokenizer(const Tokenizer& tokenizer, Index vocab, std::vector<TokenId> stop_ids,
                                GgufWriter& file) {
   require(tokenizer.vocab() <= vocab, "the tokenizer has ", tokenizer.vocab(), " ids, but the model only ", vocab);
@@ -126,7 +142,27 @@ inline void add_gguf_tokenizer(const Tokenizer& tokenizer, Index vocab, std::vec
   add_gguf_tokens(pipeline, vocab, file);
   std::erase_if(stop_ids, [&](TokenId id) { return !tokenizer.contains(id); });
   add_gguf_roles(pipeline, std::move(stop_ids), file);
-  if (!tokenizer.chat_template().empty()) file.set("tokenizer.chat_template", tokenizer.chat_template());
+  add_gguf_templates(tokenizer, file);
+}
+
+/// The differences that touch only some texts, and that llama.cpp's own converter has too.
+inline void add_gguf_tokenizer_warnings(const Pipeline& pipeline, std::vector<std::string>& warnings) {
+  const auto prepends = [](const Normalizer& stage) { return stage.kind == Normalizer::Kind::prepend; };
+  const bool has_prefix = std::ranges::any_of(pipeline.normalizers, prepends);
+  const auto token = std::ranges::find_if(pipeline.added_tokens, [&](const AddedToken& added) {
+    return added.strips_left || added.strips_right || added.single_word || (added.normalized && has_prefix);
+  });
+  if (token != pipeline.added_tokens.end()) {
+    warnings.push_back(
+        message("GGUF cannot say how an added token treats the text beside it, so llama.cpp may give other ",
+                "ids around ", token->content, " and its like"));
+  }
+  const auto splits = [](const PreTokenizer& stage) { return stage.kind == PreTokenizer::Kind::split_at_marks; };
+  const auto joins_words = [&](const Merge& merge) { return pipeline.tokens[merge.right].starts_with(space_mark); };
+  if (std::ranges::any_of(pipeline.pre_tokenizers, splits) &&
+      std::ranges::any_of(pipeline.model.definition().merges, joins_words)) {
+    warnings.emplace_back("llama.cpp merges across spaces, where this tokenizer splits, and so may give other ids");
+  }
 }
 
 }  // namespace quern::detail

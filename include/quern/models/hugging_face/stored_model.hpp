@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "quern/data/prepare/digest.hpp"
+#include "quern/models/hugging_face/model_files.hpp"
 #include "quern/models/hugging_face/read_config.hpp"
 #include "quern/models/hugging_face/weight_files.hpp"
 #include "quern/models/model_source.hpp"
@@ -127,11 +128,8 @@ class StoredModel {
       if (const JsonField ids = JsonField(generation, file)["eos_token_id"]; !ids.is_null())
         source_.stop_ids = token_ids(ids);
     }
-    for (const char* name :
-         {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json",
-          "added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt"}) {
-      if (path_exists(folder / name)) source_.tokenizer_files.emplace(name, folder / name);
-    }
+    for (const std::filesystem::path& file : tokenizer_files_in(folder))
+      source_.tokenizer_files.emplace(file.lexically_relative(folder), file);
     return folder;
   }
 

@@ -21,6 +21,11 @@ namespace quern::detail {
 inline constexpr const char* weights_file = "model.safetensors";
 inline constexpr const char* weights_index = "model.safetensors.index.json";
 
+inline bool is_weights_file(const std::string& name) {
+  const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") && name.find("-of-") == 11;
+  return is_shard || name == weights_file || name == weights_index;
+}
+
 /// Stops counting a part of a mapped file as this process's memory. It is read again if it is touched.
 inline void release_pages(std::span<const std::byte> bytes) {
   const std::size_t lead =
@@ -102,8 +107,7 @@ class WeightFilesWriter {
     }
     for (const auto& entry : std::filesystem::directory_iterator(folder)) {
       const std::string name = entry.path().filename().string();
-      const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors") && name.find("-of-") == 11;
-      if (written.contains(name) || !(is_shard || name == weights_file || name == weights_index)) continue;
+      if (written.contains(name) || !is_weights_file(name)) continue;
       if (::unlink(entry.path().c_str()) != 0) fail_on_file("remove", entry.path());
     }
   }
