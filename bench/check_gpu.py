@@ -49,7 +49,7 @@ class Outcome:
         return (self.output.strip().splitlines() or [""])[-1]
 
 
-class Session:
+class Runner:
     """Runs commands under one deadline, keeps their logs, and collects the table of checks."""
 
     def __init__(self, out: Path, seconds: float) -> None:
@@ -102,8 +102,8 @@ def find_headers(given: Path | None) -> Path:
     raise ValueError(f"found no folder that holds {', '.join(LIBRARIES)}; name one with --headers")
 
 
-def build(session: Session, nvcc: Path, headers: Path, emulate: bool) -> bool:
-    toolkit, compiler, out = nvcc.parent.parent, os.environ.get("CXX", "c++"), session.out
+def build(runner: Runner, nvcc: Path, headers: Path, emulate: bool) -> bool:
+    toolkit, compiler, out = nvcc.parent.parent, os.environ.get("CXX", "c++"), runner.out
     host: list[str | Path] = [compiler, "-std=c++20", "-O2", "-march=native", "-Iinclude", "-Itests", "-c"]
     host += ["-isystem", headers, "-isystem", toolkit / "include", '-DQUERN_CONFORMANCE_DEVICE="cuda_device.hpp"']
     units = {name: [*host, source] for name, source in PROGRAMS.items()}
@@ -114,7 +114,7 @@ def build(session: Session, nvcc: Path, headers: Path, emulate: bool) -> bool:
         targets = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
         units["kernels"] = [nvcc, "-std=c++17", "-Iinclude", "-lineinfo", "--threads=2", *targets, "-c"]
         units["kernels"].append("include/quern/backend/cuda/kernels.cu")
-    steps = session.run_all({f"compile-{name}": [*unit, "-o", out / f"{name}.o"] for name, unit in units.items()}, 0.5)
+    steps = runner.run_all({f"compile-{name}": [*unit, "-o", out / f"{name}.o"] for name, unit in units.items()}, 0.5)
 
     link: list[str | Path] = [out / f"{name}.o" for name in units if name not in PROGRAMS]
     for folder in (toolkit / "lib64", toolkit / "lib"):
@@ -122,41 +122,41 @@ def build(session: Session, nvcc: Path, headers: Path, emulate: bool) -> bool:
     link += ["-lcublasLt", "-pthread", *([] if emulate else ["-lcudart_static", "-ldl", "-lrt"])]
     if all(step.status == 0 for step in steps.values()):
         links = {f"link-{name}": [compiler, out / f"{name}.o", *link, "-o", out / name] for name in PROGRAMS}
-        steps = session.run_all(links, 0.5)
-    return session.record("build", list(steps.values()), "for the emulator" if emulate else "for sm_80 and sm_90")
+        steps = runner.run_all(links, 0.5)
+    return runner.record("build", list(steps.values()), "for the emulator" if emulate else "for sm_80 and sm_90")
 
 
-def check(session: Session) -> None:
+def check(runner: Runner) -> None:
     names = {"conformance": "conformance", "ten-steps": "ten steps beside the CPU", "interop": "a host program's needs"}
-    for program, outcome in session.run_all({program: [session.out / program] for program in names}, 0.6).items():
-        session.record(names[program], [outcome])
+    for program, outcome in runner.run_all({program: [runner.out / program] for program in names}, 0.6).items():
+        runner.record(names[program], [outcome])
 
 
-def sanitize(session: Session, sanitizer: str | None) -> None:
+def sanitize(runner: Runner, sanitizer: str | None) -> None:
     if not sanitizer:
-        return session.note("compute-sanitizer", "skipped", "it is not installed, or there is no GPU for it")
-    quick = [str(session.out / "conformance"), "--quick"]
+        return runner.note("compute-sanitizer", "skipped", "it is not installed, or there is no GPU for it")
+    quick = [str(runner.out / "conformance"), "--quick"]
     runs = {tool: [f"--tool={tool}", *quick] for tool in ("memcheck", "synccheck")}
     for number, text in enumerate(RACE_FILTERS):
         runs[f"racecheck-{number}"] = ["--tool=racecheck", *quick, "--filter", text]
     # cuBLASLt's own kernels are not under test, and its start probes the driver with calls that may fail.
     ours = ["--kernel-name", "kns=quern", "--report-api-errors=no", "--error-exitcode=1"]
-    outcomes = session.run_all({name: [sanitizer, *ours, *arguments] for name, arguments in runs.items()}, 1)
+    outcomes = runner.run_all({name: [sanitizer, *ours, *arguments] for name, arguments in runs.items()}, 1)
     if "Device not supported" in outcomes["memcheck"].output:
-        return session.note("compute-sanitizer", "skipped", "it does not support this device or sandbox")
+        return runner.note("compute-sanitizer", "skipped", "it does not support this device or sandbox")
     for tool in ("memcheck", "synccheck", "racecheck"):
-        session.record(tool, [outcome for name, outcome in outcomes.items() if name.startswith(tool)])
+        runner.record(tool, [outcome for name, outcome in outcomes.items() if name.startswith(tool)])
 
 
-def measure(session: Session, workload: Sequence[int]) -> list[str]:
+def measure(runner: Runner, workload: Sequence[int]) -> list[str]:
     """The lines of the table of timings."""
-    commands: dict[str, Sequence[str | Path]] = {"quern": [session.out / "timings"], "PyTorch": PYTORCH}
+    commands: dict[str, Sequence[str | Path]] = {"quern": [runner.out / "timings"], "PyTorch": PYTORCH}
     times = []
     for name, command in commands.items():
-        outcome = session.run(f"time-{name}", [*command, *map(str, workload)], 0.8)
+        outcome = runner.run(f"time-{name}", [*command, *map(str, workload)], 0.8)
         rows = [line.split("\t") for line in outcome.output.splitlines()]
         times.append({row[0]: float(row[1]) for row in rows if len(row) == 2 and row[1][:1].isdigit()})
-        session.record(f"timing {name}", [outcome], f"{len(times[-1])} measured")
+        runner.record(f"timing {name}", [outcome], f"{len(times[-1])} measured")
 
     ours, theirs = times
     lines = ["| Work, forward and backward | quern, ms | PyTorch, ms | quern's speed |", "|---|---|---|---|"]
@@ -190,29 +190,29 @@ def main() -> int:
         parser.error("nvcc is not on PATH")
 
     options.out.mkdir(parents=True, exist_ok=True)
-    session = Session(options.out.resolve(), options.seconds)
+    runner = Runner(options.out.resolve(), options.seconds)
     timings: list[str] = []
     found = True
     workload = REHEARSAL if options.emulate else (*WORKLOAD[:5], options.batch, WORKLOAD[6])
     with ThreadPoolExecutor(1) as pool:  # The GPU is idle during the build, so torch.compile fills its cache then.
-        pool.submit(session.run, "warm-PyTorch", [*PYTORCH, *map(str, workload)], 0.4)
-        built = build(session, Path(nvcc).resolve(), headers, options.emulate)
+        pool.submit(runner.run, "warm-PyTorch", [*PYTORCH, *map(str, workload)], 0.4)
+        built = build(runner, Path(nvcc).resolve(), headers, options.emulate)
     if built:
-        probe = session.run("probe", [session.out / "conformance", "--quick", "--filter", "full f32"])
+        probe = runner.run("probe", [runner.out / "conformance", "--quick", "--filter", "full f32"])
         found = probe.status != NO_DEVICE
         device = Outcome(probe.status, probe.output if found else probe.output.splitlines()[0])
-        if session.record("device", [device], probe.output.partition("\n")[0]):
-            check(session)
-            timings = measure(session, workload)
-            sanitize(session, None if options.emulate else shutil.which("compute-sanitizer"))
+        if runner.record("device", [device], probe.output.partition("\n")[0]):
+            check(runner)
+            timings = measure(runner, workload)
+            sanitize(runner, None if options.emulate else shutil.which("compute-sanitizer"))
 
     print("| Check | Result | |\n|---|---|---|")
-    print("\n".join(f"| {' | '.join(row)} |" for row in session.checks), end="\n\n")
+    print("\n".join(f"| {' | '.join(row)} |" for row in runner.checks), end="\n\n")
     print("\n".join(timings))
     if options.emulate:
         print("This was a rehearsal: the times are the emulator's and the CPU's, and say nothing of a GPU.")
-    print(f"{session.elapsed():.0f} s; the logs are in {session.out}")
-    if any(verdict not in ("passed", "skipped") for _, verdict, _ in session.checks):
+    print(f"{runner.elapsed():.0f} s; the logs are in {runner.out}")
+    if any(verdict not in ("passed", "skipped") for _, verdict, _ in runner.checks):
         return 1
     return 0 if found else NO_DEVICE
 

@@ -23,6 +23,7 @@ quern_add_tests(training-tests quern::cpu nn optim models dist train infer)
 if(QUERN_BUILD_EXAMPLES)
   quern_add_tests(program-tests quern::data program)
   target_compile_definitions(program-tests PRIVATE QUERN_PROGRAM="$<TARGET_FILE:quern>")
+  add_dependencies(program-tests quern)
 
   add_test(NAME conformance COMMAND quern-conformance)
   add_test(NAME example-custom_op COMMAND custom_op)

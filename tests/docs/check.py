@@ -59,10 +59,13 @@ def flags_of(program: str, command: str) -> set[str]:
 
 
 def unknown_flags(page: Path, program: str) -> Iterator[str]:
-    """In the commands that the CPU's program runs; those of other presets have flags of their own."""
+    """Every preset's program has the flags of the CPU's, and CUDA's has one more."""
     for _, block in blocks(page, "sh"):
-        for command, rest in re.findall(r"(?:^|[ ]|release/bin/)quern (\w+) ([^#|&\n]*)", block, re.MULTILINE):
-            for flag in set(FLAG.findall(rest)) - flags_of(program, command):
+        lines = block.replace("\\\n", " ")
+        for preset, command, rest in re.findall(r"(?:^| |(\w+)/bin/)quern (\w+) ([^#|&\n]*)", lines, re.MULTILINE):
+            for flag in (
+                set(FLAG.findall(rest)) - flags_of(program, command) - ({"--gpu"} if preset == "cuda" else set())
+            ):
                 yield f"{page}: quern {command} has no flag {flag}"
     if page.name == "program.md":
         commands = re.findall(r"^\| `(\w+)` \|", page.read_text(), re.MULTILINE)

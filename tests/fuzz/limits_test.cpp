@@ -137,12 +137,17 @@ TEST_CASE("a header cannot claim more than its limit", "[limits]") {
   refuse("a.safetensors", wide(100'000'001) + "{ ", "claims a header of 100000001 bytes");
   refuse("a.npy", "\x93NUMPY\2\0\1\0\x10\0"s, "header, of 1048577 bytes");
   refuse("a.gguf", "GGUF\3\0\0\0"s + wide(1'000'001) + wide(0), "claims 1000001 tensors");
+  refuse("a.gguf", "GGUF\3\0\0\0"s + wide(0) + wide(1'000'001), "1000001 keys");
   refuse("a.gguf", "GGUF\3\0\0\0"s + wide(0) + wide(1) + wide(1 << 28), "header of over 256 MiB");
   const std::string list_of_one_list = "\x09\0\0\0"s + wide(1);
   refuse("a.gguf", "GGUF\3\0\0\0"s + wide(0) + wide(1) + wide(1) + "k\x09\0\0\0"s + repeated(list_of_one_list, 4),
          "nested more than 3 deep");
   folder.write("a.idx", "MMIDIDX\0\0"s + wide(1) + '\x08' + wide(Index{1} << 61) + wide(1));
   refuse("a.bin", "", "is truncated");
+
+  const auto axes = folder.write("axes.safetensors", safetensors(R"({"w": {"dtype": "F32", "data_offsets": [0, 0],
+                                                                   "shape": [0, 1, 1, 1, 1, 1, 1, 1, 1]}})"));
+  check_refused([&] { SafetensorsReader(axes).tensor("w"); }, {"tensor w has more than 8 axes"});
 
   Json header;
   for (const char* name : {"a", "b"}) {
@@ -263,6 +268,11 @@ TEST_CASE("stored sizes and counts are within their limits", "[limits]") {
       folder.write("checkpoint.json", record.dump());
       check_refused([&] { verify_checkpoint(folder.path()); }, {"is damaged", key + " is not a count"});
     }
+    detail::write_record(folder.path(), {.vocab = 9});
+    Json data = detail::read_json(folder / detail::record_name);
+    data["tokens"] = Json::parse(count);
+    folder.write(detail::record_name, data.dump());
+    check_refused([&] { detail::read_record(folder.path()); }, {"tokens is not a count"});
     const auto state = folder.write(
         "state", safetensors(R"({"__metadata__": {"quern_optimizer_version": "1", "steps": ")" + count + "\"}}"));
     check_refused([&] { detail::read_optimizer_steps(SafetensorsReader(state)); }, {"not a count of steps"});

@@ -133,6 +133,13 @@ def test_the_model_is_written_although_its_checkpoint_does_not_fit(train, unbrok
     assert (tmp_path / "model/model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
 
 
+def test_a_run_that_cannot_fit_is_refused_unless_told_to_try(bin_dir, tmp_path):
+    capped = ["sh", "-c", 'ulimit -v 1500000 && exec "$@"', "sh", bin_dir / "quern", "train", "--out", tmp_path / "run"]
+    large = ["--text", write_text(tmp_path / "text.txt"), *TINY, "--batch", 100_000, "--micro-batch", 100_000]
+    assert "give --no-memory-check" in run(*capped, *large, status=2)
+    assert "its tensors will take" in run(*capped, *large, "--no-memory-check", status=1)
+
+
 def test_other_tools_read_a_checkpoint(unbroken):
     checkpoint = checkpoints(unbroken)[-1]
     record = json.loads((checkpoint / "checkpoint.json").read_text())

@@ -95,6 +95,16 @@ not JSON
   CHECK(read_file(foreign) == "another program's");
 }
 
+TEST_CASE("a sample of a later version is passed over") {
+  const TempDir folder;
+  folder.write("report-samples.jsonl", R"({"version": 2, "step": 1, "prompt": "", "text": "from the future"}
+{"version": 1, "step": 1, "prompt": "", "text": "of today"}
+)");
+  detail::RunReport report(folder.path(), {});
+  report.begin(1);
+  CHECK_THAT(report.page().html(), ContainsSubstring("of today") && !ContainsSubstring("from the future"));
+}
+
 /// Trains until `stop` of 9 steps, with a sample after each, and returns the notes.
 std::string go(RunOptions options, Index stop, const std::function<void()>& after_step = [] {}) {
   std::string notes;
