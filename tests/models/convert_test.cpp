@@ -147,10 +147,14 @@ TEST_CASE("convert loses nothing but an earlier result, and leaves nothing parti
     refused({.out = "copy", .overwrite = true}, std::string(name) + " is no part of the model");
     std::filesystem::remove(here / name);
   }
+  here.write("copy/.1-0" + std::string(detail::partial_suffix), "of a save that was killed");
   here.run({.out = "copy", .dtype = DType::bf16, .overwrite = true});
   CHECK(read_model_source(here / "copy").dtype == DType::bf16);
 
   const auto kept = here.write("copy/notes.md", "mine");
+  std::filesystem::create_directory_symlink(here / "copy", here / "link");
+  detail::remove_model_files(here / "link");
+  CHECK((!detail::is_link(here / "link") && read_model_source(here / "copy").dtype == DType::bf16));
   detail::remove_model_files(here / "copy");
   CHECK(detail::list_folder(here / "copy") == std::vector{kept});
 }
@@ -168,6 +172,9 @@ TEST_CASE("a merged model stops where its adapter's chat format ends a turn") {
   tokenizer.save(here / "adapter");
   here.run({.out = "merged", .adapter = here / "adapter"});
   CHECK(read_model_source(here / "merged").stop_ids == Ids{256, tokenizer.find("<|im_end|>").value_or(-1)});
+  here.run({.out = "merged.gguf", .adapter = here / "adapter"});
+  CHECK(detail::GgufHeader(here / "merged.gguf").metadata["tokenizer.ggml.eot_token_id"] ==
+        tokenizer.find("<|im_end|>").value_or(-1));
 
   tokenizer.with_chat_template("{{ 1 }}", "<|endoftext|>").save(here / "adapter");
   here.run({.out = "unknown", .adapter = here / "adapter"});
@@ -187,6 +194,15 @@ TEST_CASE("named chat templates are kept in a folder, by a saved tokenizer and i
   CHECK(Tokenizer::load(here / "saved").chat_templates() == both);
   Tokenizer::bytes().save(here / "copy");
   CHECK(Tokenizer::load(here / "copy").chat_templates().empty());
+
+  std::filesystem::create_directory_symlink(here / "source/additional_chat_templates",
+                                            here / "saved/additional_chat_templates");
+  Tokenizer::bytes().save(here / "saved");
+  CHECK(Tokenizer::load(here / "saved").chat_templates().empty());
+  CHECK(Tokenizer::load(here / "source").chat_templates() == both);
+  Tokenizer::bytes().with_chat_template("plain", "a").save(here / "saved");
+  here.write("saved/additional_chat_templates/tool-use.jinja", "tools");
+  CHECK(Tokenizer::load(here / "saved").chat_templates() == both);
 
   here.run({.out = "from-Phi3.gguf"});
   const detail::Json keys = detail::GgufHeader(here / "from-Phi3.gguf").metadata;

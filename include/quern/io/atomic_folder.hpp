@@ -25,6 +25,17 @@ inline std::vector<std::filesystem::path> list_folder(const std::filesystem::pat
   return paths;
 }
 
+inline bool is_link(const std::filesystem::path& path) {
+  std::error_code absent;
+  return std::filesystem::is_symlink(path, absent);
+}
+
+/// Whether a writer that was killed has left it, or one is still at work on it.
+inline bool is_partial(const std::filesystem::path& path) {
+  const std::string name = path.filename();
+  return name.starts_with('.') && name.ends_with(partial_suffix);
+}
+
 inline void remove_tree(const std::filesystem::path& path) {
   std::error_code error;
   std::filesystem::remove_all(path, error);
@@ -34,8 +45,7 @@ inline void remove_tree(const std::filesystem::path& path) {
 /// Removes what killed writers left in a folder. Only whoever has the folder to itself may call it.
 inline void remove_partial_entries(const std::filesystem::path& folder) {
   for (const std::filesystem::path& path : list_folder(folder)) {
-    const std::string name = path.filename();
-    if (name.starts_with('.') && name.ends_with(partial_suffix)) remove_tree(path);
+    if (is_partial(path)) remove_tree(path);
   }
 }
 

@@ -106,14 +106,15 @@ inline void replace_folder(const std::filesystem::path& path,
   rename_durably(staging.temporary(), target);
 }
 
-inline GgufOptions gguf_options_for(const ConvertOptions& options) {
+inline GgufOptions gguf_options_for(const ConvertOptions& options, const std::vector<TokenId>& stop_ids) {
   const DType dtype = options.dtype.value_or(DType::f16);
   const GgufType floats = dtype == DType::f16 ? GgufType::f16 : dtype == DType::bf16 ? GgufType::bf16 : GgufType::f32;
   const auto at = [&](int bits) { return bits == 8 ? GgufType::q8_0 : bits == 4 ? GgufType::q4_0 : floats; };
   return {.type = at(options.bits),
           .embeddings = at(options.embedding_bits > 0 ? options.embedding_bits : options.bits),
           .calibrate = options.calibrate,
-          .on_progress = options.on_progress};
+          .on_progress = options.on_progress,
+          .stop_ids = stop_ids};
 }
 
 /// An adapter learns to end its replies as its chat template does, but its base may stop only at the end of a text.
@@ -167,13 +168,14 @@ ConvertResult convert(const ConvertOptions& options, B& backend = default_backen
   if (merges) model.attach(load_adapter(model, options.adapter));
 
   ConvertResult result{.warnings = detail::convert_warnings(options, source, tokenizer)};
+  const auto stop_ids = merges && tokenizer ? detail::stop_ids_of_template(*tokenizer) : std::vector<TokenId>();
   if (gguf) {
-    save_gguf(model, options.out, tokenizer, detail::gguf_options_for(options));
+    save_gguf(model, options.out, tokenizer, detail::gguf_options_for(options, stop_ids));
     result.bytes = detail::InputFile(options.out).size();
   } else {
     SaveOptions how{
         .dtype = options.dtype, .dequantize = options.dtype && options.bits == 0, .on_progress = options.on_progress};
-    if (merges && tokenizer) how.stop_ids = detail::stop_ids_of_template(*tokenizer);
+    how.stop_ids = stop_ids;
     if (options.bits != 0) {
       const QuantizeOptions wanted{options.bits, options.embedding_bits, options.group, options.scheme,
                                    options.calibrate};

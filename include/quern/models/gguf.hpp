@@ -26,6 +26,7 @@ struct GgufOptions {
   bool calibrate = true;                 ///< for Q4_0, as in QuantizeOptions
   std::string name{};                    ///< what programs call the model; the file's name by default
   std::function<void(Index done, Index total)> on_progress{};  ///< counts the weights of the matrices
+  std::vector<TokenId> stop_ids{};  ///< ids that end a text, beside those of the model and the tokenizer
 };
 
 namespace detail {
@@ -78,7 +79,9 @@ void save_gguf(const Decoder<B>& model, const std::filesystem::path& path, const
   file.set("general.file_type", detail::gguf_file_type(options.type));
   file.set("general.quantization_version", std::uint32_t{2});
   file.set("tokenizer.ggml.model", std::string("no_vocab"));
-  if (tokenizer) detail::add_gguf_tokenizer(*tokenizer, config.vocab, model.stop_ids(), file);
+  std::vector<TokenId> stop_ids = options.stop_ids;
+  for (const TokenId id : model.stop_ids()) stop_ids.push_back(id);
+  if (tokenizer) detail::add_gguf_tokenizer(*tokenizer, config.vocab, std::move(stop_ids), file);
 
   const bool has_4_bits = options.type == GgufType::q4_0 || options.embeddings == GgufType::q4_0;
   const auto importance = options.calibrate && has_4_bits ? detail::measure_importance(model) : detail::Importance();

@@ -57,16 +57,16 @@ inline std::vector<std::filesystem::path> named_template_files(const std::filesy
   return files;
 }
 
-/// As in transformers, any template in a file takes the place of all those in the configuration.
+/// As in transformers, chat_template.jinja takes the place of the configuration's templates. Named files are added to
+/// them, where transformers would be left with no default.
 inline void add_template_files(const std::filesystem::path& folder, Json& config) {
-  Json named = Json::array();
-  const auto add = [&](const std::string& name, const std::filesystem::path& file) {
-    named.push_back({{"name", name}, {"template", read_settings_text(file, {})}});
-  };
-  const bool has_default = path_exists(folder / "chat_template.jinja");
-  if (has_default) add("default", folder / "chat_template.jinja");
-  for (const std::filesystem::path& file : named_template_files(folder)) add(file.stem(), file);
-  if (!named.empty()) config["chat_template"] = has_default && named.size() == 1 ? named[0]["template"] : named;
+  if (path_exists(folder / "chat_template.jinja"))
+    config["chat_template"] = read_settings_text(folder / "chat_template.jinja", {});
+  for (const std::filesystem::path& file : named_template_files(folder)) {
+    Json& all = config["chat_template"];
+    if (!all.is_array() && !all.is_null()) all = Json::array({{{"name", "default"}, {"template", all}}});
+    all.push_back({{"name", file.stem().string()}, {"template", read_settings_text(file, {})}});
+  }
 }
 
 inline TokenizerFiles read_tokenizer_files(const std::filesystem::path& path) {
@@ -96,7 +96,9 @@ inline TokenizerFiles read_tokenizer_files(const std::filesystem::path& path) {
 
 /// Left by another tokenizer, these would be read instead of what tokenizer_config.json says.
 inline void remove_overriding_tokenizer_files(const std::filesystem::path& folder) {
-  std::vector<std::filesystem::path> files = named_template_files(folder);
+  // The files behind a link are another folder's.
+  const std::filesystem::path named = folder / named_templates_folder;
+  std::vector<std::filesystem::path> files = is_link(named) ? std::vector{named} : named_template_files(folder);
   for (const char* name : {"chat_template.jinja", "special_tokens_map.json", "added_tokens.json"})
     files.push_back(folder / name);
   for (const std::filesystem::path& file : files) {

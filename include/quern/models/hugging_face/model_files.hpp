@@ -22,13 +22,12 @@ inline std::vector<std::filesystem::path> tokenizer_files_in(const std::filesyst
   return files;
 }
 
-/// All that save_pretrained may have written. config.json, which makes the folder a model, comes first.
+/// All that save_pretrained may have written.
 inline std::vector<std::filesystem::path> model_files_in(const std::filesystem::path& folder) {
   std::vector<std::filesystem::path> files = tokenizer_files_in(folder);
   for (const std::filesystem::path& entry : list_folder(folder)) {
     const std::string name = entry.filename();
-    if (name == "config.json") files.insert(files.begin(), entry);
-    if (name == "generation_config.json" || is_weights_file(name)) files.push_back(entry);
+    if (name == "config.json" || name == "generation_config.json" || is_weights_file(name)) files.push_back(entry);
   }
   return files;
 }
@@ -41,15 +40,17 @@ inline std::vector<std::filesystem::path> other_files_in(const std::filesystem::
     if (entry.filename() != named_templates_folder || !is_folder(entry)) others.push_back(entry);
   }
   std::erase_if(others, [&](const std::filesystem::path& entry) {
-    return entry.filename() == ".DS_Store" || std::ranges::find(own, entry) != own.end();
+    return entry.filename() == ".DS_Store" || is_partial(entry) || std::ranges::find(own, entry) != own.end();
   });
   return others;
 }
 
-/// Removes the model, and its folder if that holds nothing else.
+/// Removes the model, and its folder if that holds nothing else. Of a link, it removes only the link.
 inline void remove_model_files(const std::filesystem::path& folder) {
   if (!is_folder(folder)) return;
-  if (other_files_in(folder).empty()) return remove_folder(folder);
+  if (is_link(folder) || other_files_in(folder).empty()) return remove_folder(folder);
+  remove_tree(folder / "config.json");  // first, since it is what makes the folder a model
+  remove_overriding_tokenizer_files(folder);
   for (const std::filesystem::path& file : model_files_in(folder)) remove_tree(file);
 }
 
