@@ -56,7 +56,8 @@ void check(Nccl& ranks, Cuda& backend) {
 void check_blame() {
   Mpi job({.timeout_seconds = 60});
   const int last = job.size() - 1;
-  on_any_rank(job, false);
+  // A wait of the job's own would throw on a rank that hears of a faster one's failure.
+  detail::check_mpi(MPI_Barrier(MPI_COMM_WORLD));
   const JobFailure failure = job.rank() == last ? job.share_failure(Error("out of memory"))
                                                 : job.share_failure(CommunicationError("a peer has left"));
   detail::require(failure.rank == last, "a failure was put down to ", failure.message);
