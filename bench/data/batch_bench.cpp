@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "quern/data/batching.hpp"
-#include "quern/data/mapped_shards.hpp"
-#include "quern/data/shard_writer.hpp"
+#include "quern/data/shards/mapped_shards.hpp"
+#include "quern/data/shards/shard_writer.hpp"
 #include "quern/data/token_source.hpp"
 
 namespace quern::bench::batch {

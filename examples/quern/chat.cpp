@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "commands.hpp"
+#include "flag_names.hpp"
 #include "generation_flags.hpp"
 
 namespace program {
@@ -143,7 +144,7 @@ void run(const Flags& flags) {
       if (!line.empty()) room.take(line);
     } catch (const quern::InputError& error) {
       if (!interactive) throw;
-      std::cerr << "quern: " << error.what() << '\n';
+      std::cerr << "quern: " << with_flag_names(error.what()) << '\n';
     }
   }
 }

@@ -1,6 +1,5 @@
 // quern eval: the loss of a model on text or token shards.
 #include <algorithm>
-#include <filesystem>
 #include <iomanip>
 #include <iostream>
 #include <memory>
@@ -41,8 +40,7 @@ void run(const Flags& flags) {
   auto model = quern::load_pretrained(flags.model, {.precision = flags.compute.dtype(), .frozen = true}, backend);
   if (!flags.adapter.empty()) model.attach(quern::load_adapter(model, flags.adapter));
   std::optional<quern::Tokenizer> tokenizer;
-  if (std::filesystem::exists(std::filesystem::path(flags.model) / "tokenizer.json"))
-    tokenizer = quern::Tokenizer::load(flags.model);
+  if (model.source()->tokenizer_files.contains("tokenizer.json")) tokenizer = quern::Tokenizer::load(flags.model);
   const Index wanted = flags.seq > 0 ? flags.seq : std::min<Index>(model.context(), 2048);
   if (wanted > model.context())
     std::cerr << "warning: the model is meant for at most " << model.context() << " tokens\n";
@@ -82,7 +80,7 @@ void run(const Flags& flags) {
 void add_eval(CLI::App& app) {
   const auto flags = std::make_shared<eval::Flags>();
   CLI::App& command = *app.add_subcommand("eval", "Measure a model's loss on text or token shards");
-  command.add_option("--model", flags->model, "A Hugging Face folder")->type_name("DIR")->required();
+  command.add_option("--model", flags->model, "A Hugging Face folder, or a GGUF file")->type_name("PATH")->required();
   command.add_option("--adapter", flags->adapter, "A LoRA adapter to apply")
       ->type_name("DIR")
       ->check(CLI::ExistingDirectory.description(""));

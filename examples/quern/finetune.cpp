@@ -85,7 +85,9 @@ bool rounds_base(const Flags& flags, const Run& run) {
 void plan_precision_and_memory(const Flags& flags, const quern::ModelSource& source, Index tokens, Run& run) {
   const int stored_bits = source.quantization ? source.quantization->bits : 0;
   const int bits = stored_bits > 0 || flags.quantize.empty() ? stored_bits : flags.quantize == "q4" ? 4 : 8;
-  const double stored_bytes = stored_bits > 0 ? (stored_bits + 1) / 8.0 : source.dtype == quern::DType::f32 ? 4 : 2;
+  const double stored_bytes = stored_bits > 0                                               ? (stored_bits + 1) / 8.0
+                              : quern::detail::exact_precision(source) == quern::DType::f32 ? 4
+                                                                                            : 2;
   const quern::TrainingBytesOptions plan{.tokens = tokens, .lora = flags.lora, .bits = bits};
   run.choose_precision(source.config, plan);
   const bool reads_again = flags.lora.rank > 0 && !flags.no_merge && rounds_base(flags, run);
@@ -145,36 +147,17 @@ Model load(const Flags& flags, const quern::ModelSource& source, const quern::Ne
                              .int8_activations = false,
                              .new_ids = new_ids,
                              .int8_training = run.trains_in_int8()};
-  if (!flags.quantize.empty()) {
-    options.quantization = {{.bits = flags.quantize == "q4" ? 4 : 8, .group = 32, .scale_dtype = quern::DType::f16},
-                            quern::QuantizationFormat{.bits = 8, .group = 32, .scale_dtype = quern::DType::f16}};
-  }
+  if (!flags.quantize.empty()) options.quantization = quern::adapter_base_quantization(flags.quantize == "q4" ? 4 : 8);
   return quern::load_from_source(source, options, run.backend());
 }
 
-/// The base of a trained adapter, as exact as it is stored.
-Model reload_base(const Model& trained, const std::filesystem::path& out) try {
-  const quern::ModelSource& base = *trained.source();
-  return quern::load_from_source(base, {.precision = base.dtype, .frozen = true}, trained.backend());
+/// The model that the saved adapter is merged into.
+Model model_to_merge(const Flags& flags, const Run& run, const Model& trained, const std::filesystem::path& out) try {
+  return rounds_base(flags, run) ? quern::with_exact_base(trained, out / "adapter") : trained;
 } catch (const quern::InputError& error) {
   quern::detail::fail("cannot merge the adapter: ", error.what(), ". It is safe in ", (out / "adapter").string(),
                       quern::detail::path_exists(out / "model") ? ", and the model beside it is an earlier one" : "",
                       "; to merge it, restore the base that it was trained on and run the same command with --resume");
-}
-
-/// That base with the saved adapter.
-Model with_exact_base(const Flags& flags, const Run& run, const Model& trained, const std::filesystem::path& out) {
-  if (!rounds_base(flags, run)) return trained;
-  Model exact = reload_base(trained, out);
-  exact.attach(quern::load_adapter(exact, out / "adapter"));
-  return exact;
-}
-
-/// A wider model needs smaller steps. Muon's are set to be about as large as AdamW's.
-LearningRates default_rates(const Flags& flags, const Model& model) {
-  const auto width = static_cast<double>(model.config().width);
-  const double adamw = flags.lora.rank > 0 ? std::clamp(0.5 / width, 1e-4, 2e-3) : std::min(0.1 / width, 1e-3);
-  return {.muon = 0.2 * adamw * std::sqrt(width), .adamw = adamw};
 }
 
 quern::Settings settings_for(const Flags& flags, const Model& model) {
@@ -202,6 +185,7 @@ void train(Flags& flags, Run& run) {
               << " is quantized already, and --quantize leaves those layers as they are\n";
   require(flags.run.seq <= source.config.context, "--seq ", flags.run.seq, " is more than the model's context of ",
           source.config.context);
+  if (source.is_text_half && !flags.no_merge) std::cerr << "warning: " << quern::detail::text_half_warning << '\n';
   const auto original = quern::Tokenizer::load(flags.model);
   const auto format = quern::ChatFormat::named(flags.chat_format, original);
   const Index added = format.tokenizer().vocab() - original.vocab();
@@ -220,7 +204,7 @@ void train(Flags& flags, Run& run) {
   task.save = [&](const std::filesystem::path& out) {
     if (lora) {
       format.tokenizer().save(out / "adapter");
-      quern::save_adapter(adapter, out / "adapter", source.folder.string());
+      quern::save_adapter(adapter, out / "adapter", source);
       // One from before a resume would no longer match the adapter.
       if (flags.no_merge) quern::detail::remove_model_files(out / "model");
       if (flags.no_merge) return out / "adapter";
@@ -229,12 +213,13 @@ void train(Flags& flags, Run& run) {
     const bool copies_files = added == 0 && !quern::detail::needs_plain_class(original.pipeline()) &&
                               format.tokenizer().chat_template() == original.chat_template() &&
                               format.tokenizer().end_of_text() == original.end_of_text();
-    quern::save_pretrained(lora ? with_exact_base(flags, run, model, out) : model, out / "model",
+    quern::save_pretrained(lora ? model_to_merge(flags, run, model, out) : model, out / "model",
                            copies_files ? std::nullopt : std::optional(format.tokenizer()),
                            {.stop_ids = format.stop_ids()});
     return out / "model";
   };
-  Optimizer optimizer = run.make_optimizer(model.parameters(), task.steps, default_rates(flags, model));
+  Optimizer optimizer = run.make_optimizer(model.parameters(), task.steps,
+                                           quern::finetuning_recipe(model.config(), run.uses_muon(), lora));
   run.train(model, optimizer, task);
 }
 

@@ -21,7 +21,9 @@ struct Flags {
   bool pack = false, append_eod = false, skip_bad_rows = false, no_merge = false, dry_run = false;
 
   void add_to(CLI::App& command) {
-    command.add_option("--model", model, "A Hugging Face folder, which is never changed")->type_name("DIR")->required();
+    command.add_option("--model", model, "A Hugging Face folder or a GGUF file, which is never changed")
+        ->type_name("PATH")
+        ->required();
     command.add_option("--data", data, "Conversations, as JSONL or a JSON array")->type_name("FILE")->required();
     command.add_flag("--dry-run", dry_run, "Print each sample as it would be trained, and train nothing");
     run.add_to(command);

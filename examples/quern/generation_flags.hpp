@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "compute.hpp"
+#include "quern/io/gguf.hpp"
 #include "quern/quern.hpp"
 
 namespace program {
@@ -20,7 +21,7 @@ struct GenerationFlags {
   bool float_activations = false;
 
   void add_to(CLI::App& command) {
-    command.add_option("--model", model, "A Hugging Face folder")->type_name("DIR")->required();
+    command.add_option("--model", model, "A Hugging Face folder, or a GGUF file")->type_name("PATH")->required();
     command.add_option("--adapter", adapter, "A LoRA adapter for it")->check(CLI::ExistingDirectory.description("DIR"));
     add_count(command, "--max-tokens", sampling.max_tokens, "The most tokens to add", 0);
     add_real(command, "--temperature", sampling.temperature, "0 always takes the likeliest token")->default_str("0.8");
@@ -72,7 +73,7 @@ struct GenerationFlags {
       return std::filesystem::exists(folder / "tokenizer.json");
     };
     if (!attached.empty() && has_one(attached)) return quern::Tokenizer::load(attached);
-    if (has_one(model)) return quern::Tokenizer::load(model);
+    if (has_one(model) || quern::detail::is_gguf(model)) return quern::Tokenizer::load(model);
     quern::read_model_source(model);  // It says what is wrong with a folder that is no model at all.
     throw quern::InputError(model + " has no tokenizer.json, so it cannot read or write text");
   }

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "commands.hpp"
+#include "quern/models/load.hpp"
 #include "quern/train/checkpoint_record.hpp"
 #include "quern/train/run_folder.hpp"
 
@@ -32,6 +33,7 @@ std::string describe(const Flags& flags) {
   const quern::Index usual_count = flags.json && !flags.at ? 0 : 16;
   quern::InspectOptions options{
       .at = flags.at.value_or(0), .count = flags.count.value_or(usual_count), .json = flags.json};
+  options.check_model = [](const std::filesystem::path& model) { quern::read_model_source(model); };
   if (!flags.dtype.empty()) options.dtype = quern::id_type_named(flags.dtype);
   return quern::inspect(flags.path, options);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "commands.hpp"
+#include "flag_names.hpp"
 #include "quern/backend/cpu/startup_check.hpp"
 #include "quern/core/error.hpp"
 #include "quern/io/file.hpp"
@@ -19,7 +20,7 @@ namespace program {
 enum ExitStatus : int { done = 0, failed = 1, bad_input = 2 };
 
 int report(const char* message, ExitStatus status) {
-  std::cerr << "quern: " << message << '\n';
+  std::cerr << "quern: " << with_flag_names(message) << '\n';
   return status;
 }
 

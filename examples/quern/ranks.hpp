@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "compute.hpp"
+#include "flag_names.hpp"
 #include "quern/dist/placement.hpp"
 #include "quern/io/exit_guard.hpp"
 #if defined(QUERN_MPI) && defined(QUERN_CUDA)
@@ -35,7 +36,7 @@ inline Job join_job(double timeout) { return Job({.timeout_seconds = timeout}); 
   const quern::JobFailure failure = job.share_failure(error);
   const int status = failure.is_input_error ? 2 : 1;
   if (failure.rank == job.rank()) {
-    std::string report = "quern: " + failure.message;
+    std::string report = "quern: " + with_flag_names(failure.message);
     for (const int rank : failure.silent_ranks) {
       report += (rank == failure.silent_ranks[0] ? "; no word from rank " : ", ") + std::to_string(rank);
     }

@@ -77,7 +77,7 @@ quern::TrainingBytesOptions Run::completed(quern::TrainingBytesOptions plan, que
   plan.int8_training = precision == quern::Precision::int8;
   plan.accumulates = micro_batch() < quern::detail::ceil_div(flags_.batch, ranks_.size());
   plan.recompute = flags_.recompute;
-  plan.muon = flags_.optimizer == "muon";
+  plan.muon = uses_muon();
   plan.ranks = ranks_.size();
   return plan;
 }
@@ -89,7 +89,7 @@ void Run::choose_precision(const quern::DecoderConfig& config, const quern::Trai
   const quern::StepSizes step{.length = std::max<Index>(plan.tokens / micro_batch(), 1),
                               .tokens = std::max<Index>(plan.tokens, 1),
                               .passes = ceil_div(ceil_div(flags_.batch, ranks()), micro_batch()),
-                              .muon = flags_.optimizer == "muon",
+                              .muon = uses_muon(),
                               .adapts = plan.lora.rank > 0};
   const auto fits = [&](quern::Precision precision) {
     return flags_.no_memory_check ||
@@ -138,40 +138,34 @@ void Run::plan_memory(const quern::DecoderConfig& config, quern::TrainingBytesOp
 }
 
 Optimizer Run::make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, Index steps,
-                              LearningRates rates) {
+                              quern::UpdateRecipe recipe) {
   using quern::detail::message;
-  const bool uses_muon = flags_.optimizer == "muon";
-  quern::detail::require(uses_muon || !flags_.muon_lr, "--muon-lr has no use with --optimizer adamw; give --adamw-lr");
-  rates = {flags_.muon_lr.value_or(rates.muon), flags_.adamw_lr.value_or(rates.adamw)};
-  Index warmup = flags_.warmup >= 0 ? flags_.warmup : steps / 20;
-  if (flags_.resume && warmup > steps) {  // as when a run that was stopped early is told to end there
-    std::cerr << "warning: the run ends before its warm-up of " << std::exchange(warmup, steps)
-              << " steps, which is cut short\n";
+  quern::detail::require(recipe.muon || !flags_.muon_lr,
+                         "--muon-lr has no use with --optimizer adamw; give --adamw-lr");
+  recipe = {recipe.muon, flags_.muon_lr.value_or(recipe.muon_lr), flags_.adamw_lr.value_or(recipe.adamw_lr),
+            flags_.weight_decay};
+  std::optional<Index> warmup = flags_.warmup >= 0 ? std::optional(flags_.warmup) : std::nullopt;
+  if (flags_.resume && flags_.warmup > steps) {  // as when a run that was stopped early is told to end there
+    std::cerr << "warning: the run ends before its warm-up of " << flags_.warmup << " steps, which is cut short\n";
+    warmup = steps;
   }
-  const Index decay = std::min(steps / 2, steps - warmup);
-  Optimizer optimizer(ranks_, {flags_.clip, quern::linear_schedule({steps, warmup, decay})});
-
-  std::vector<quern::Parameter<Backend>> hidden, rest;
-  for (const auto& parameter : parameters) {
-    (parameter.role() == quern::Role::hidden_matrix ? hidden : rest).push_back(parameter);
-  }
-  const bool uses_adamw = !uses_muon || std::ranges::any_of(rest, [](const auto& other) { return !other.frozen(); });
-  if (!uses_adamw && flags_.adamw_lr)
+  const quern::ScheduleOptions schedule = quern::usual_schedule(steps, warmup);
+  Optimizer optimizer(ranks_, {flags_.clip, quern::linear_schedule(schedule)});
+  quern::add_groups(optimizer, parameters, recipe);
+  const auto needs_adamw = [](const auto& parameter) {
+    return !parameter.frozen() && parameter.role() != quern::Role::hidden_matrix;
+  };
+  if (recipe.muon && flags_.adamw_lr && std::ranges::none_of(parameters, needs_adamw))
     std::cerr << "warning: --adamw-lr has no use when Muon trains an adapter; give --muon-lr\n";
-  if (uses_muon) {
-    optimizer.add_group(quern::Muon{.lr = rates.muon, .weight_decay = flags_.weight_decay}, hidden);
-  } else {
-    optimizer.add_group(quern::AdamW{.lr = rates.adamw, .weight_decay = flags_.weight_decay}, hidden);
-  }
-  optimizer.add_group(quern::AdamW{.lr = rates.adamw}, rest);
 
-  adjustable_ = {{"--adamw-lr", message(rates.adamw)},
+  adjustable_ = {{"--adamw-lr", message(recipe.adamw_lr)},
                  {"--weight-decay", message(flags_.weight_decay)},
                  {"--clip", message(flags_.clip)},
                  {"--precision", std::string(quern::name_of(precision_))},
-                 {"the schedule", message(warmup, " steps of warm-up and ", decay, " of decay")}};
+                 {"the schedule", message(schedule.warmup_steps, " steps of warm-up and ",
+                                          schedule.decay_steps.value_or(0), " of decay")}};
   if (trains_in_int8()) adjustable_["the type of the activations"] = message(activation_type());
-  if (uses_muon) adjustable_["--muon-lr"] = message(rates.muon);
+  if (recipe.muon) adjustable_["--muon-lr"] = message(recipe.muon_lr);
   return optimizer;
 }
 
@@ -251,6 +245,7 @@ void Run::train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task) 
 
 void Run::add_details(const quern::DecoderConfig& config, const Task& task) {
   folder_.add_details(settings_of(config));
+  folder_.add_details({{"the family", std::string(quern::name_of(config.family))}});
   folder_.add_details(task.details);
   if (frozen_weights_ > 0)
     folder_.add_details({{"the parameters of the base", std::to_string(std::llround(frozen_weights_))}});
@@ -298,7 +293,7 @@ void Run::rescue(const Task& task) const try {
   const std::filesystem::path out = flags_.out;
   save(task, quern::detail::holds_result(out) ? out / "failed" : out);
 } catch (const std::exception& also) {
-  std::cerr << "quern: " << also.what() << '\n';
+  std::cerr << "quern: " << with_flag_names(also.what()) << '\n';
 }
 
 /// Returns whether the run is complete. Only the first rank is heard.

@@ -12,6 +12,7 @@
 #include "quern/dist/sharded_optimizer.hpp"
 #include "quern/models/decoder_config.hpp"
 #include "quern/train/precision.hpp"
+#include "quern/train/recipe.hpp"
 #include "quern/train/training_bytes.hpp"
 #include "quern/train/training_run.hpp"
 #include "ranks.hpp"
@@ -21,11 +22,6 @@
 namespace program {
 
 using Optimizer = quern::ShardedOptimizer<Ranks, quern::Muon, quern::AdamW, Backend>;
-
-/// The peak rates where no flag gives them.
-struct LearningRates {
-  double muon = 0.02, adamw = 0;
-};
 
 struct Task {
   quern::AnySampleSource training;
@@ -74,7 +70,10 @@ class Run {
   void plan_memory(const quern::DecoderConfig& config, quern::TrainingBytesOptions plan, bool may_adapt = false,
                    double merging = 0);
 
-  Optimizer make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, Index steps, LearningRates rates);
+  bool uses_muon() const { return flags_.optimizer == "muon"; }
+  /// The flags override the recipe.
+  Optimizer make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, Index steps,
+                           quern::UpdateRecipe recipe);
 
   /// Returns when all the steps have been taken and the result saved.
   void train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task);

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "compute.hpp"
-#include "quern/data/any_sample_source.hpp"
+#include "quern/data/sources/any_sample_source.hpp"
 #include "quern/infer/generator.hpp"
 #include "quern/models/decoder.hpp"
 

@@ -1,6 +1,5 @@
 // quern train: trains a decoder on text, and saves it as a Hugging Face folder.
 #include <algorithm>
-#include <cmath>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -9,7 +8,7 @@
 #include "commands.hpp"
 #include "data_files.hpp"
 #include "quern/quern.hpp"
-#include "quern/text/tokenizer_files.hpp"
+#include "quern/text/tokenizer/tokenizer_files.hpp"
 #include "run.hpp"
 #include "train_flags.hpp"
 
@@ -43,7 +42,8 @@ Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base
   if (inherits || !flags.tokenizer.empty()) require_same_tokenizer(shards, *tokenizer, name);
 
   const Index rows = base ? base->config.vocab : flags.model.vocab;
-  const Index ids = tokenizer ? tokenizer->vocab() : rows;
+  Index ids = tokenizer ? tokenizer->vocab() : rows;
+  if (base && tokenizer && tokenizer->text_vocab() <= rows) ids = std::min(ids, rows);
   require(ids > 0, "these shards do not say what their vocabulary is; give --vocab or --tokenizer, or --text for text");
   require(rows == 0 || rows >= ids, base ? "the model's vocabulary of " : "--vocab ", rows,
           " is smaller than the tokenizer, which has ", ids, " ids");
@@ -66,7 +66,11 @@ Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base
 Model make_model(const Flags& flags, const std::optional<quern::ModelSource>& base, Index vocab, Run& run) {
   quern::DecoderConfig config = base ? base->config : flags.model;
   config.vocab = vocab;
-  if (!base) config.context = flags.run.seq;
+  if (!base) {
+    config.context = flags.run.seq;
+    config.family = quern::family_named(flags.family);
+    config = config.usual();
+  }
   const Index tokens = quern::Shape{run.micro_batch(), flags.run.seq}.size();
   run.choose_precision(config, {.tokens = tokens});
   run.plan_memory(config, {.tokens = tokens});
@@ -82,12 +86,13 @@ std::optional<quern::ModelSource> open_base(const Flags& flags) {
   quern::ModelSource base = quern::read_model_source(flags.init_from);
   require(!base.quantization, flags.init_from,
           " is quantized, so its weights cannot be trained; use quern finetune --lora-rank");
-  require(base.config.family != quern::ModelFamily::gpt2 || flags.run.seq <= base.config.context, "--seq ",
+  require(base.config.architecture().embedding.positions == 0 || flags.run.seq <= base.config.context, "--seq ",
           flags.run.seq, " is more than the ", base.config.context, " positions that ", flags.init_from, " has");
   if (flags.run.seq > base.config.context) {
     std::cerr << "warning: the result will keep the context of " << base.config.context
               << " tokens; to lengthen it, raise max_position_embeddings in the base's config.json\n";
   }
+  if (base.is_text_half) std::cerr << "warning: " << quern::detail::text_half_warning << '\n';
   quern::detail::refuse_output_in_source(base.folder, flags.run.out);
   return base;
 }
@@ -101,12 +106,14 @@ void train_decoder(const Flags& flags, Run& run) {
   require(flags.run.sample_tokens <= 0 || data.tokenizer, "--sample-tokens needs a tokenizer");
   const Model model = make_model(flags, base, data.vocab, run);
 
-  const auto width = static_cast<double>(model.config().width);
-  const double adamw = flags.run.optimizer == "muon" ? 0.1 / std::sqrt(width) : std::min(0.5 / width, 5e-3);
-  const double caution = base ? 0.1 : 1;  // The rates that start a model would undo much of what one has learnt.
-  Optimizer optimizer = run.make_optimizer(model.parameters(), flags.run.steps, {0.02 * caution, adamw * caution});
+  Optimizer optimizer =
+      run.make_optimizer(model.parameters(), flags.run.steps,
+                         quern::pretraining_recipe(model.config(), run.uses_muon(), base.has_value()));
 
   quern::Settings settings = settings_of(model.config());
+  // Runs of the first release were all of Llamas, and do not say so.
+  if (!base && model.config().family != quern::ModelFamily::llama)
+    settings["--family"] = quern::name_of(model.config().family);
   if (base) settings["the fingerprint of --init-from"] = base->fingerprint;
   if (flags.corpus.separate_documents) settings["--separate-documents"] = "on";
   const auto save = [&](const std::filesystem::path& out) {

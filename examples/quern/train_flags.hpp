@@ -15,7 +15,7 @@ struct Flags {
   RunFlags run;
   CorpusFlags corpus;
   quern::DecoderConfig model{.layers = 4};
-  std::string tokenizer, init_from;
+  std::string tokenizer, init_from, family = "llama";
   std::vector<std::string> val_data;
 
   void add_to(CLI::App& command) {
@@ -31,8 +31,11 @@ struct Flags {
     command.option_defaults()->group("Model");
     CLI::Option* base = command.add_option("--init-from", init_from, "Go on training this model, in its own sizes")
                             ->type_name("MODEL")
-                            ->check(CLI::ExistingDirectory.description(""));
+                            ->check(CLI::ExistingPath.description(""));
     for (CLI::Option* size : {
+             command.add_option("--family", family, "The architecture, as its published models are laid out")
+                 ->check(CLI::IsMember(quern::family_names()))
+                 ->capture_default_str(),
              add_count(command, "--vocab", model.vocab, "Rows of the embedding; the tokenizer's size by default"),
              add_count(command, "--layers", model.layers, "Layers; alone, it picks the other sizes"),
              add_count(command, "--width", model.width, "64 for each layer by default"),

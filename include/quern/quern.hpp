@@ -15,6 +15,7 @@
 #include "quern/models/quantize.hpp"
 #include "quern/optim/optimizer.hpp"
 #include "quern/train/precision.hpp"
+#include "quern/train/recipe.hpp"
 #include "quern/train/stop_signals.hpp"
 #include "quern/train/train.hpp"
 #include "quern/train/training_bytes.hpp"

@@ -39,10 +39,11 @@ double relative_distance(const Op<Cuda>& op, const Tensor<Cuda>& actual, const T
          op.global_norm({expected}).item();
 }
 
-TEST_CASE("only the kernels of training in int8 run on their fallbacks") {
+TEST_CASE("only the kernels of training in int8 and of GGUF's blocks run on their fallbacks") {
   for (const auto& [name, native] : list_kernels<Cuda>()) {
     INFO(name);
-    CHECK(native == (name != "round_to_int8" && name != "int8_matmul" && name != "cross_entropy"));
+    CHECK(native == (name != "round_to_int8" && name != "int8_matmul" && name != "cross_entropy" &&
+                     name != "expand_blocks" && name != "block_matmul"));
   }
 }
 

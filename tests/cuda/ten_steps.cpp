@@ -2,6 +2,7 @@
 // and loss with the Cpu's. It needs no test library, so that it also runs on a machine with a GPU and little else.
 #include <cstdio>
 #include <exception>
+#include <string>
 #include <vector>
 
 #include "../support/cpu_twin.hpp"
@@ -61,14 +62,49 @@ bool compare(Gpu& gpu, DType precision) {
   return agree && losses.back() < losses.front() - 1;  // Two models that learn nothing agree too.
 }
 
+/// Two steps of a small model of each family, with a window where it can have one.
+bool compare_families(Gpu& gpu) {
+  bool agree = true;
+  for (const std::string& name : quern::family_names()) {
+    quern::DecoderConfig sizes{.vocab = config.vocab,
+                               .layers = 1,
+                               .width = 32,
+                               .heads = 2,
+                               .ffn = 32,
+                               .window = 9,
+                               .context = 24,
+                               .family = quern::family_named(name)};
+    try {
+      sizes = sizes.usual();
+    } catch (const quern::InputError&) {
+      sizes.window = 0;
+    }
+    const quern::Decoder<Gpu> model(sizes, {.seed = 1}, gpu);
+    quern::Optimizer<quern::Muon, quern::AdamW, Gpu> optimizer(model.parameters());
+    quern::test::CpuTwin twin(sizes, {.seed = 1}, {});
+    for (int step = 0; step < 2; ++step) {
+      quern::Batch batch = batch_at(2 * step);
+      batch.length = sizes.context;
+      for (auto* ids : {&batch.inputs, &batch.labels}) ids->resize(rows * batch.length);
+      const quern::test::StepErrors errors = twin.step(model, optimizer, batch);
+      agree = agree && errors.within_bounds();
+      std::printf("%-10s step %d: share of the bound: loss %.3f, gradients %.3f\n", name.c_str(), step + 1, errors.loss,
+                  errors.gradients);
+    }
+  }
+  return agree;
+}
+
 }  // namespace ten_steps
 
 int main() try {
   ten_steps::Gpu gpu;
   const bool in_f32 = ten_steps::compare(gpu, quern::DType::f32);
   const bool in_bf16 = ten_steps::compare(gpu, quern::DType::bf16);
+  const bool in_families = ten_steps::compare_families(gpu);
+  std::printf("the families %s\n", in_families ? "agree" : "DIFFER");
   std::printf("f32 %s, bf16 %s\n", in_f32 ? "agrees" : "DIFFERS", in_bf16 ? "agrees" : "DIFFERS");
-  return in_f32 && in_bf16 ? 0 : 1;
+  return in_f32 && in_bf16 && in_families ? 0 : 1;
 } catch (const quern::NoDeviceError& error) {
   std::printf("skipped: %s\n", error.what());
   return 77;

@@ -67,7 +67,7 @@ TEST_CASE("a long conversation keeps its start or its end, and one with no targe
   const ConversationDataset ends(rows, {.sequence_length = 8, .keep_part = KeepPart::end});
   CHECK(ends.report().cut == 2);
   CHECK(ends.sample(0) == Sample{counting(4, 11), {no, no, no, no, no, no, 11, 12}});
-  check_refused([&] { ConversationDataset({rows[0]}, {.sequence_length = 8}); }, {"dropped", "--seq 11"});
+  check_refused([&] { ConversationDataset({rows[0]}, {.sequence_length = 8}); }, {"dropped", "`sequence_length` 11"});
 }
 
 TEST_CASE("packed conversations keep apart") {

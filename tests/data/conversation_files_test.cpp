@@ -94,7 +94,7 @@ TEST_CASE("a reply in a prompt, or of weight 0, is not trained") {
 TEST_CASE("a broken row is refused by its line, or skipped and counted") {
   const auto check = [](const std::string& row, const std::string& cause) {
     const std::string text = first + "\n\n" + row + "\n" + second + "\n";
-    check_refused([&] { opened(text); }, {"chat.jsonl, line 3", cause, "--skip-bad-rows"});
+    check_refused([&] { opened(text); }, {"chat.jsonl, line 3", cause, "`skip_bad_rows`"});
     const ConversationDataset rest = opened(text, true);
     CHECK(rest.report().skipped == 1);
     CHECK_THAT(rest.report().faults.at(0), ContainsSubstring(cause));
@@ -126,7 +126,7 @@ TEST_CASE("a file with nothing to learn from is refused") {
   check_refused([] { opened("\n\n"); }, {"chat.jsonl has no rows"});
   check_refused([] { opened("{a\nb\n", true); }, {"every row", "line 1"});
   for (const char* text : {"A book\n[Illustration]\nof {sets}\n", "prompt,answer\nQ,A\n", R"(["Q", "A"])"}) {
-    check_refused([&] { opened(text); }, {"chat.jsonl: no row is a JSON object", "--init-from"});
+    check_refused([&] { opened(text); }, {"chat.jsonl: no row is a JSON object", "`TokenSource`"});
   }
   check_refused([] { opened("[\n" + first + ",\n" + second, true); }, {"line 3", "never closed"});
   check_refused([] { opened("[\n" + first + ",\n{\n\"prompt\": 'a'}]"); }, {"line 4", "invalid JSON"});

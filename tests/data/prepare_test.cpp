@@ -78,7 +78,7 @@ TEST_CASE("a bad row is named by its line, or skipped and counted", "[data][prep
     const TempDir dir;
     const std::string rows = "{\"text\": \"a\"}" + std::string(200'000, '\n') + bad.first + "\n{\"text\": \"b\"}\n";
     PrepareOptions options = as_bytes(dir.write("in.jsonl", rows), dir / "out");
-    check_refused([&] { prepare(options); }, {"in.jsonl, line 200001", bad.second, "--skip-bad-rows"});
+    check_refused([&] { prepare(options); }, {"in.jsonl, line 200001", bad.second, "`skip_bad_rows`"});
     CHECK(!std::filesystem::exists(dir / "out/shard-000000.bin"));
     std::ostringstream log;
     options.skip_bad_rows = true;
@@ -99,7 +99,7 @@ TEST_CASE("input that is not a corpus is refused", "[data][prepare]") {
   refused("a.json", "[\n{\"text\": \"a\"}]", "not JSONL");
   refused("a.jsonl.gz", "\x1F\x8B\x08", "gzip");
   refused("a.jsonl", "\n", "no text");
-  check_refused([&] { prepare({.inputs = dir / "a.txt", .out = dir / "out"}); }, {"--tokenizer", "--vocab"});
+  check_refused([&] { prepare({.inputs = dir / "a.txt", .out = dir / "out"}); }, {"`tokenizer`", "`vocab`"});
   dir.write("theirs/train.bin", "ids!");
   check_refused([&] { prepare(as_bytes(dir / "a.json", dir / "theirs")); }, {"train.bin", "did not write"});
 }
@@ -168,7 +168,7 @@ TEST_CASE("shards of other input or settings are kept unless they are to be over
   };
   refused([&](auto& o) { o.inputs = dir.write("b.txt", "same size"); }, "other input");
   refused([&](auto& o) { o.inputs = {dir / "a.txt", dir / "b.txt"}; }, "other input");
-  refused([](auto& o) { o.format = ShardFormat::raw; }, "--format \"llmc\"");
+  refused([](auto& o) { o.format = ShardFormat::raw; }, "`format` \"llmc\"");
   refused([](auto& o) { o.tokenizer = Tokenizer::bytes().with_control_tokens({"</s>"}); }, "another tokenizer");
   options.overwrite = true;
   refused([&](auto& o) { o.inputs = dir.write("bad.txt", "\xFF"); }, "invalid UTF-8");

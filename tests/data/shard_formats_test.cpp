@@ -61,8 +61,8 @@ TEST_CASE("a shard's format is told from its content", "[data]") {
 TEST_CASE("raw uint32 or int64 is not taken for uint16", "[data]") {
   const TempDir dir;
   for (const TokenIds& wide : {counting(0, 20), counting(60'000, 200'000), counting(70'000, 70'003)}) {
-    check_damaged(stored_as<std::uint32_t>(wide), "--dtype uint32");
-    check_damaged(stored_as<std::int64_t>(wide), "--dtype int64");
+    check_damaged(stored_as<std::uint32_t>(wide), "`dtype` uint32");
+    check_damaged(stored_as<std::int64_t>(wide), "`dtype` int64");
     CHECK(describe_shard(dir.write("f.bin", stored_as<std::uint32_t>(wide)), IdType::uint16).tokens ==
           2 * std::ssize(wide));
   }

@@ -9,7 +9,7 @@
 #include "quern/data/conversations/row_file.hpp"
 #include "quern/data/inspect.hpp"
 #include "quern/data/prepare/corpus_reader.hpp"
-#include "quern/models/hugging_face/stored_model.hpp"
+#include "quern/models/load.hpp"
 #include "quern/optim/state_file.hpp"
 #include "quern/train/checkpoint_record.hpp"
 #include "quern/train/metrics.hpp"
@@ -109,7 +109,7 @@ TEST_CASE("a file of settings that is too long, or a pipe, is refused unread", "
       Tokenizer::load(folder.path());
       detail::read_record(folder.path());
       if (is_checkpoint(folder.path())) verify_checkpoint(folder.path());
-      return detail::StoredModel(folder.path());
+      return read_model_source(folder.path());
     };
     std::filesystem::remove(folder / name);
     REQUIRE(::mkfifo((folder / name).c_str(), 0600) == 0);
@@ -248,12 +248,12 @@ TEST_CASE("a chat template cannot run away with time, memory or the stack", "[li
 TEST_CASE("stored sizes and counts are within their limits", "[limits]") {
   const TempDir folder;
   folder.write("config.json", llama + "2147483647}");
-  refused_at_once([&] { return detail::StoredModel(folder.path()); }, "num_hidden_layers must be from 1 to 16384");
+  refused_at_once([&] { return read_model_source(folder.path()); }, "num_hidden_layers must be from 1 to 16384");
   for (const char* key : {"hidden_size", "num_attention_heads", "head_dim"}) {
     Json config = Json::parse(llama + "1}");
     config[key] = 1 << 25;
     folder.write("config.json", config.dump());
-    refused_at_once([&] { return detail::StoredModel(folder.path()); }, "must be from 1 to 16777216");
+    refused_at_once([&] { return read_model_source(folder.path()); }, "must be from 1 to 16777216");
   }
 
   folder.write(detail::record_name, "{}");

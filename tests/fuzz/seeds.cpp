@@ -4,11 +4,12 @@
 
 #include "fuzz/targets.hpp"
 #include "quern/data/prepare/record.hpp"
-#include "quern/data/shard_writer.hpp"
+#include "quern/data/shards/shard_writer.hpp"
 #include "quern/io/gguf.hpp"
 #include "quern/io/safetensors.hpp"
+#include "quern/models/gguf/export.hpp"
 #include "quern/text/chat_format.hpp"
-#include "quern/text/strings.hpp"
+#include "quern/text/unicode/strings.hpp"
 #include "text/small_tokenizers.hpp"
 
 namespace quern::test::fuzz {
@@ -82,7 +83,12 @@ Seeds tokenizer(const TempDir& folder) {
   byte_level["pre_tokenizer"] = {{"type", "ByteLevel"}, {"add_prefix_space", true}, {"use_regex", true}};
   const std::string listed =
       R"({"added_tokens_decoder": {"3": {"content": "</s>", "special": true}}, "eos_token": "</s>"})";
-  return {{files({read_file(folder / "tokenizer.json"), text, read_file(folder / "tokenizer_config.json")}),
+  detail::Json expression = tiny_json();
+  expression["pre_tokenizer"] = detail::Json::parse(R"json({"type": "Sequence", "pretokenizers": [
+    {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "(?i:'s|k)|[^\\r\\p{Lu}a-c]{1,3}?b++|\\s+(?!\\S)|\\d*a$"}},
+    {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false}]})json");
+  return {{files({expression.dump(), text}),
+           files({read_file(folder / "tokenizer.json"), text, read_file(folder / "tokenizer_config.json")}),
            files({sentencepiece_json().dump(), text}), files({few_bytes.dump(), text}), files({staged, text + "a"}),
            files({byte_level.dump(), text, listed, roles})},
           {"\"never\"", "\"always\"", "\"Removed\"", "\"dropout\"", "\"#version\"", "e\u0301", "\u1100\u1161"}};
@@ -113,10 +119,65 @@ Seeds config(const TempDir&) {
              "layer_types": ["full_attention", "sliding_attention"],
              "quantization": {"bits": 4, "group_size": 32, "lm_head": {"bits": 8, "group_size": 64}}, )" +
              sizes),
+       model(R"({"model_type": "phi3", "partial_rotary_factor": 0.5, "sliding_window": 4,
+             "rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [2.5]}, )" +
+             sizes),
+       model(R"({"model_type": "gemma3", "text_config": {"sliding_window_pattern": 2, "rope_parameters":
+             {"full_attention": {"rope_type": "yarn", "factor": 2}}, )" +
+             sizes + "}"),
        model(R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "layer_norm_epsilon": 1e-5})")},
-      {"\"mistral\"", "\"qwen2\"", "\"max_window_layers\"", "\"rope_parameters\"", "\"rope_theta\"", "{{ ", " }}",
-       "{% ", " %}", "|default(1)", "|reverse", "|list", "|first", ".get(1)", " is odd", "[-1]",
+      {"\"ministral3\"",
+       "\"olmo3\"",
+       "\"smollm3\"",
+       "\"granitemoehybrid\"",
+       "\"nanochat\"",
+       "\"dynamic\"",
+       "\"mistral\"",
+       "\"qwen2\"",
+       "\"max_window_layers\"",
+       "\"rope_parameters\"",
+       "\"rope_theta\"",
+       "{{ ",
+       " }}",
+       "{% ",
+       " %}",
+       "|default(1)",
+       "|reverse",
+       "|list",
+       "|first",
+       ".get(1)",
+       " is odd",
+       "[-1]",
        "raise_exception('a')"}};
+}
+
+/// Models of one layer, whose bytes are mostly metadata. Between them they have both kinds of tokenizer, and floats,
+/// groups and blocks.
+Seeds gguf(const TempDir& folder) {
+  const auto model = [&](DecoderConfig config, GgufType type, const Tokenizer* tokenizer) {
+    config.layers = config.heads = 1;
+    const auto ones = [](const TensorSpec& tensor, DType dtype, double) {
+      return std::vector(bytes_of(dtype, tensor.shape().size()), std::byte{0x3C});
+    };
+    detail::GgufExport{config.resolved(), nullptr, tokenizer, {.type = type, .calibrate = false}, 1, ones, {}}.save(
+        folder / "a.gguf");
+    return read_file(folder / "a.gguf");
+  };
+  const Tokenizer merging = Tokenizer::from_json(R"({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+    "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}})")
+                                .with_control_tokens({"<s>"})
+                                .with_chat_template("t", "<s>");
+  const Tokenizer scoring = Tokenizer::from_json(sentencepiece_json().dump());
+  const RopeScaling yarn{.factor = 2, .high_turns = 32, .kind = RopeScalingKind::yarn};
+  const RopeScaling longrope{.kind = RopeScalingKind::longrope, .short_divisors = {1}, .long_divisors = {2}};
+  return {{model({.vocab = 4, .width = 32, .ffn = 32, .rope_scaling = RopeScaling{}}, GgufType::q5_0, &merging),
+           model({.vocab = 4, .width = 32, .ffn = 32, .family = family_named("ministral3"), .rope_scaling = yarn},
+                 GgufType::q4_1, &merging),
+           model({.vocab = 4, .width = 2, .ffn = 2, .family = family_named("phi3"), .rope_scaling = longrope},
+                 GgufType::f32, &merging),
+           model({.vocab = scoring.vocab(), .width = 2, .ffn = 2, .window = 3, .family = family_named("gemma3")},
+                 GgufType::f16, &scoring)},
+          {"qwen2", "olmo2", "granite", "smollm3", "gpt2", "tekken", "linear", "split.count"}};
 }
 
 Seeds jsonl(const TempDir&) {
@@ -181,8 +242,8 @@ void add_common_words(Seeds& seeds) {
 }  // namespace seeds
 
 Seeds seeds_for(const Target& target) {
-  constexpr std::array makers{seeds::shards, seeds::npy,   seeds::safetensors, seeds::tokenizer,
-                              seeds::config, seeds::jsonl, seeds::checkpoint};  // in the order of targets()
+  constexpr std::array makers{seeds::shards, seeds::npy,        seeds::safetensors, seeds::tokenizer, seeds::config,
+                              seeds::jsonl,  seeds::checkpoint, seeds::gguf};  // in the order of targets()
   Seeds made = makers.at(&target - targets().data())(TempDir());
   seeds::add_common_words(made);
   return made;

@@ -6,10 +6,10 @@
 
 #include "quern/data/conversations/row_index.hpp"
 #include "quern/data/inspect.hpp"
-#include "quern/data/mapped_shards.hpp"
 #include "quern/data/prepare/rows.hpp"
+#include "quern/data/shards/mapped_shards.hpp"
 #include "quern/models/hugging_face/peft.hpp"
-#include "quern/models/hugging_face/stored_model.hpp"
+#include "quern/models/weight_source.hpp"
 #include "quern/optim/state_file.hpp"
 #include "quern/train/checkpoint_record.hpp"
 #include "quern/train/metrics.hpp"
@@ -106,12 +106,31 @@ void tokenizer(Trial& trial) {
   });
 }
 
-void config(Trial& trial) {
-  trial.attempt("config.json", [&] {
-    const detail::StoredModel model(trial.folder.path());
-    Trial::expect(model.source().config.weights() > 0, "a model has weights");
-    if (model.source().quantization) model.quantization_of("lm_head");
+/// Reads each tensor of whatever model the settings describe.
+void read_model(const std::filesystem::path& path, bool has_every_tensor) {
+  const std::unique_ptr<detail::WeightSource> model = detail::open_weights(path);
+  Trial::expect(model->source().config.weights() > 0, "a model has weights");
+  if (!has_every_tensor) return;
+  for (const TensorSpec& tensor : model->source().config.architecture().tensors()) {
+    model->read(tensor, [&](const detail::StoredWeights& stored) {
+      const StoredTensor& values = stored.values;
+      Trial::expect(
+          values.shape[0] == tensor.rows && std::ssize(values.bytes) == bytes_of(values.dtype, values.shape.size()),
+          "a tensor has the bytes of its shape");
+    });
+  }
+  model->finish();
+}
+
+void gguf(Trial& trial) {
+  trial.attempt("a.gguf", [&] { read_model(trial.folder / "a.gguf", true); });
+  trial.attempt("a.gguf", [&] {
+    check_streams(Tokenizer::load(trial.folder / "a.gguf"), "a b ab<s>\xFF", {.allow_special = true});
   });
+}
+
+void config(Trial& trial) {
+  trial.attempt("config.json", [&] { read_model(trial.folder.path(), false); });
   trial.attempt("adapter_config.json", [&] {
     const detail::PeftSettings settings(trial.folder / "adapter_config.json");
     settings.require_targeted("model.layers.0.mlp.up_proj");
@@ -203,7 +222,8 @@ const std::vector<Target>& targets() {
       {"jsonl", {"rows"}, readers::jsonl},
       {"checkpoint",
        {"checkpoint.json", "weights.safetensors", "optimizer.safetensors", "metrics.jsonl"},
-       readers::checkpoint}};
+       readers::checkpoint},
+      {"gguf", {"a.gguf"}, readers::gguf}};
   return all;
 }
 

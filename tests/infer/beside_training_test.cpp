@@ -3,7 +3,7 @@
 #include <barrier>
 #include <future>
 
-#include "quern/data/memory_shards.hpp"
+#include "quern/data/shards/memory_shards.hpp"
 #include "quern/data/token_source.hpp"
 #include "quern/infer/generate.hpp"
 #include "quern/optim/optimizer.hpp"

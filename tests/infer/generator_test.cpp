@@ -54,6 +54,24 @@ TEST_CASE("texts are the same in a batch, alone, and without a cache") {
   }
 }
 
+TEST_CASE("under LongRoPE, a text that outgrows the original context is read again") {
+  DecoderConfig config = every_family()[0];
+  config.rope_scaling = {.original_context = 8,
+                         .kind = RopeScalingKind::longrope,
+                         .short_divisors = {1, 1, 2, 2},
+                         .long_divisors = {5, 4, 3, 9}};
+  const Uncached plain{scrambled<Cpu>(config)};
+  Generator generator(plain.model, {}, {.max_sequences = 2, .chunk = 4});
+  const Ids text = random_ids(13, 11, 1), start(text.begin(), text.begin() + 5);
+  // In the second round, each prompt finds its start in a slot that was read for another length.
+  for (const std::vector<Ids>& prompts : {std::vector{text, start}, std::vector{start, text}}) {
+    GenerateOptions options{.max_tokens = 20, .temperature = 0.3};
+    const std::vector<Generation> batch = generator.generate_batch(prompts, options);
+    for (std::size_t i = 0; i < prompts.size(); ++i, ++options.seed)
+      CHECK(batch[i].ids == generate(plain, prompts[i], options));
+  }
+}
+
 TEST_CASE("requests join while others run, wait for a slot, and can be cancelled") {
   const Decoder<Cpu> model = small_model();
   Generator generator(model, {}, {.max_sequences = 2, .chunk = 4});

@@ -65,7 +65,7 @@ TEST_CASE("invalid text is named with its line", "[io]") {
   for (const char* bad :
        {"caf\xE9 au lait", "\xC0\x80", "\xE0\x80\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "\x80", "\xE2\x82"}) {
     const auto path = dir.write("bad.txt", lines + bad);
-    check_refused([&] { read_text(path); }, {"bad.txt, line 30001", "invalid UTF-8", "--keep-bytes"});
+    check_refused([&] { read_text(path); }, {"bad.txt, line 30001", "invalid UTF-8", "`keep_bytes`"});
     CHECK((read_text(path, {.keep_bytes = true}) == lines + bad));
   }
   const std::string wide = utf16(u"a\nb", false);

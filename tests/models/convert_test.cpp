@@ -30,18 +30,6 @@ std::vector<float> logits_of(const Decoder<Cpu>& model) {
   return Op<Cpu>().download<float>(model.logits(std::vector<TokenId>{1, 5, 3}));
 }
 
-TEST_CASE("GGUF's blocks and rotary pairs are laid out as llama.cpp reads them") {
-  using Bytes = std::vector<std::byte>;
-  const auto bytes = [](std::initializer_list<int> start, std::size_t size, int rest = 0) {
-    Bytes all(size, static_cast<std::byte>(rest));
-    std::transform(start.begin(), start.end(), all.begin(), [](int value) { return static_cast<std::byte>(value); });
-    return all;
-  };
-  CHECK(detail::gguf_blocks(bytes({0x9F}, 16, 0x88), bytes({1, 2}, 2), 4) == bytes({1, 2, 0x8F, 0x89}, 18, 0x88));
-  CHECK(detail::gguf_blocks(bytes({255, 1}, 32, 128), bytes({1, 2}, 2), 8) == bytes({1, 2, 127, 0x81}, 34));
-  CHECK(detail::pair_rotary_rows(bytes({0, 1, 2, 3, 4, 5, 6, 7}, 8), 8, 4) == bytes({0, 2, 1, 3, 4, 6, 5, 7}, 8));
-}
-
 TEST_CASE("importance finds a loud input, and 4 bits then spare its column") {
   const Decoder<Cpu> model = scrambled<Cpu>(every_family()[0]);
   const Op<Cpu> op;
@@ -94,11 +82,21 @@ TEST_CASE("every family converts, and keeps its number of parameters") {
     const Workspace here(config);
     CHECK(here.run({.out = "q4", .bits = 4, .embedding_bits = 8}).warnings.size() == (config.window > 0 ? 1U : 0U));
     CHECK(here.report("q4")["parameters"] == config.weights());
-    const ConvertResult report = here.run({.out = "q8.gguf", .bits = 8});
-    CHECK(here.report("q8.gguf")["parameters"] == config.weights() + (config.rope_scaling ? 4 : 0));
-    CHECK(here.report("q8.gguf")["dtype"] == "F32, Q8_0");
-    CHECK(report.warnings.size() == (config.window > 0 ? 2U : 1U));  // the window, and the lack of a tokenizer
   }
+}
+
+TEST_CASE("convert says how much quantizing has changed the model") {
+  const Workspace here;
+  const ModelChange at_8 = here.run({.out = "q8", .bits = 8}).change.value_or(ModelChange{});
+  const ModelChange at_4 = here.run({.out = "q4.gguf", .bits = 4}).change.value_or(ModelChange{});
+  CHECK(at_8.tokens == 40);
+  CHECK((at_8.divergence > 0 && at_4.divergence > at_8.divergence));
+  CHECK_FALSE(here.run({.out = "copy"}).change);
+  // (1/2, 1/2) against (1/4, 3/4), and then two that are the same.
+  const ModelChange known =
+      detail::compare_logits(std::vector{0.0F, 0.0F, 1.0F, 2.0F}, std::vector{0.0F, std::log(3.0F), 5.0F, 6.0F}, 2);
+  CHECK_THAT(known.divergence, WithinAbs(std::log(4.0 / 3) / 4, 0x1p-22));
+  CHECK(known.agreement == 0.5);
 }
 
 TEST_CASE("an adapter merged into a 4-bit base stays in floating point unless asked") {
@@ -132,9 +130,10 @@ TEST_CASE("convert loses nothing but an earlier result, and leaves nothing parti
   refused({.out = ".", .overwrite = true}, "never changes");
   refused({.out = "notes", .overwrite = true}, "not a model's folder");
   refused({.out = "notes/a.txt", .format = ModelFormat::gguf}, "not a GGUF file");
-  refused({.out = "copy"}, "--overwrite");
-  refused({.out = "new", .group = 32}, "--quantize");
-  refused({.out = "new.gguf", .bits = 4, .group = 64}, "groups of 32");
+  refused({.out = "copy"}, "`overwrite`");
+  refused({.out = "new", .group = 32}, "`bits`");
+  refused({.out = "new.gguf", .bits = 4, .group = 64}, "their own groups");
+  refused({.out = "new", .gguf_type = GgufType::q4_k}, "only a GGUF file");
   refused({.out = "new", .bits = 4, .group = 128}, "embed_tokens.weight");
   const auto interrupt = [](Index done, Index total) { detail::require(2 * done < total, "interrupted"); };
   refused({.out = "a.gguf", .bits = 8, .on_progress = interrupt}, "interrupted");
@@ -174,7 +173,7 @@ TEST_CASE("a merged model stops where its adapter's chat format ends a turn") {
   here.run({.out = "merged", .adapter = here / "adapter"});
   CHECK(read_model_source(here / "merged").stop_ids == Ids{256, tokenizer.find("<|im_end|>").value_or(-1)});
   here.run({.out = "merged.gguf", .adapter = here / "adapter"});
-  CHECK(detail::GgufHeader(here / "merged.gguf").metadata["tokenizer.ggml.eot_token_id"] ==
+  CHECK(detail::GgufFile(here / "merged.gguf").metadata["tokenizer.ggml.eot_token_id"] ==
         tokenizer.find("<|im_end|>").value_or(-1));
 
   tokenizer.with_chat_template("{{ 1 }}", "<|endoftext|>").save(here / "adapter");
@@ -206,7 +205,7 @@ TEST_CASE("named chat templates are kept in a folder, by a saved tokenizer and i
   CHECK(Tokenizer::load(here / "saved").chat_templates() == both);
 
   here.run({.out = "from-Phi3.gguf"});
-  const detail::Json keys = detail::GgufHeader(here / "from-Phi3.gguf").metadata;
+  const detail::Json keys = detail::GgufFile(here / "from-Phi3.gguf").metadata;
   CHECK(keys["tokenizer.chat_template"] == "plain");
   CHECK(keys["tokenizer.chat_template.tool_use"] == "tools");
   CHECK(keys["tokenizer.chat_templates"] == detail::Json::array({"tool_use"}));

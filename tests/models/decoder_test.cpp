@@ -21,6 +21,36 @@ TEST_CASE("the number of layers picks the other sizes") {
   for (const auto& config : every_family()) CHECK(count_weights(Decoder<Cpu>(config).parameters()) == config.weights());
 }
 
+TEST_CASE("a model has the tensors that its architecture lists, in their order") {
+  for (const DecoderConfig& config : every_family()) {
+    const Decoder<Cpu> model(config);
+    const std::vector<TensorSpec> tensors = model.architecture().tensors();
+    REQUIRE(model.parameters().size() == tensors.size());
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const Parameter<Cpu>& parameter = model.parameters()[i];
+      CHECK(std::tuple(parameter.name(), parameter.shape(), parameter.role()) ==
+            std::tuple(tensors[i].name, tensors[i].shape(), tensors[i].role));
+    }
+  }
+}
+
+TEST_CASE("a family is found by its name or its model_type, and can be laid out as it is published") {
+  static constexpr DecoderConfig sizes{.vocab = 9, .layers = 8, .window = 4};
+  CHECK(family_named("gpt2") == ModelFamily::gpt2);
+  CHECK(family_named("mistral") == ModelFamily::llama);
+  CHECK(name_of(family_named("granitemoehybrid")) == "granite4");
+  CHECK_THROWS_WITH(family_named("mamba"), ContainsSubstring("\"mamba\"; quern has llama, qwen2"));
+  const auto usual = [](const char* family) {
+    DecoderConfig config = sizes;
+    config.family = family_named(family);
+    return config.usual();
+  };
+  CHECK(usual("llama") == sizes.resolved());
+  CHECK(usual("gemma3").full_attention_layers == std::vector<Index>{5});
+  CHECK(usual("olmo3").full_attention_layers == std::vector<Index>{3, 7});
+  CHECK(usual("smollm3").unrotated_layers == std::vector<Index>{3, 7});
+}
+
 TEST_CASE("impossible sizes are refused") {
   const auto refusal = [](const DecoderConfig& config, const char* words) {
     CHECK_THROWS_WITH(Decoder<Cpu>(config), ContainsSubstring(words));
@@ -33,6 +63,13 @@ TEST_CASE("impossible sizes are refused") {
   refusal({.vocab = 9, .layers = 1, .window = -1}, "window");
   refusal({.vocab = 9, .layers = 1, .window = 4, .family = ModelFamily::gpt2}, "gpt2 model cannot have a window");
   refusal({.vocab = 9, .layers = 1, .window = 4, .attention_bias = true}, "both biases and a window");
+  refusal({.vocab = 9, .layers = 1, .rotary_size = 8}, "llama model cannot have RoPE on a part of each head");
+  refusal({.vocab = 9, .layers = 1, .settings = {{"logits_scaling", 2}}}, "llama model cannot have logits_scaling");
+  refusal({.vocab = 9, .layers = 1, .family = family_named("granite"), .settings = {{"logits_scaling", 0}}},
+          "logits_scaling must be positive");
+  refusal({.vocab = 9, .layers = 1, .rope_scaling = RopeScaling{.kind = RopeScalingKind::longrope}},
+          "32 positive short and long factors");
+  refusal({.vocab = 9, .layers = 1, .family = static_cast<ModelFamily>(200)}, "no family with the number 200");
 }
 
 TEST_CASE("a batch is checked against the vocabulary") {

@@ -100,7 +100,7 @@ TEST_CASE("other spellings of the same tensors load alike") {
   CHECK_THROWS_WITH(loads_alike([](const std::string& name) {
                       return name.ends_with("wpe.weight") ? Names{name, "lm_head.weight"} : Names{name};
                     }),
-                    ContainsSubstring("lm_head.weight has no place"));
+                    ContainsSubstring("lm_head.weight is f32[40, 32], but must be f32[11, 32]"));
 }
 
 TEST_CASE("new rows of a grown embedding and head are the mean of the old, or copies of one") {
@@ -160,8 +160,12 @@ TEST_CASE("a folder that is not exactly a supported model is refused by name") {
   };
   refusal(R"({"tie_word_embeddings": false})", "no tensor named lm_head.weight");
   refusal(R"({"model_type": "gpt_neox"})", "model_type is \"gpt_neox\"");
-  refusal(R"({"architectures": ["LlamaForSequenceClassification"]})", "LlamaForSequenceClassification");
-  refusal(R"({"rope_scaling": {"rope_type": "yarn", "factor": 4}})", "rope_scaling.rope_type is \"yarn\"");
+  refusal(R"({"rope_scaling": {"rope_type": "proportional"}})", "rope_scaling.rope_type is \"proportional\"");
+  refusal(R"({"rope_scaling": {"rope_type": "longrope", "short_mscale": 1.2}})", "rope_scaling.short_mscale is 1.2");
+  refusal(R"({"model_type": "gemma3_text", "attn_logit_softcapping": 50})", "attn_logit_softcapping is 50");
+  refusal(R"({"model_type": "granitemoehybrid", "num_local_experts": 0, "layer_types": ["attention", "mamba"]})",
+          "layer_types[1] is \"mamba\"");
+  refusal(R"({"model_type": "granitemoehybrid", "num_local_experts": 8, "layer_types": []})", "num_local_experts is 8");
   refusal(R"({"rope_scaling": {"type": "llama3", "factor": 4}})", "rope_scaling.low_freq_factor is missing");
   refusal(R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor is 0.5");
   refusal(R"({"rope_traditional": true})", "rope_traditional is true");
@@ -191,6 +195,7 @@ TEST_CASE("an adapter loads as it was saved, and one that quern cannot apply exa
   model.attach(adapter);
   const std::vector<float> adapted = model.logits(ids).to_vector();
   save_adapter(adapter, folder.path());
+  patch(folder / "adapter_config.json", R"({"unsloth_training_method": "qlora"})");
   model.detach();
   model.attach(load_adapter(model, folder.path()));
   CHECK(model.logits(ids).to_vector() == adapted);
@@ -206,6 +211,9 @@ TEST_CASE("an adapter loads as it was saved, and one that quern cannot apply exa
         {R"({"peft_type": "IA3"})", "IA3"},
         {R"({"alpha_pattern": {"^model.*": 1}})", "regular expression"},
         {R"({"target_modules": ["up_proj"]})", "does not name model.layers.1.self_attn.q_proj"},
+        {R"({"exclude_modules": ["up_proj"]})", "names model.layers.0.mlp.up_proj"},
+        {R"({"target_modules": ["lm_head", "up_proj", "q_proj"], "layers_to_transform": [0]})",
+         "leaves out model.layers.1."},
         {R"({"r": 4})", "but must be f32[4, 32]"}}) {
     save_adapter(adapter, folder.path());
     patch(folder / "adapter_config.json", changes);

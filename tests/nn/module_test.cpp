@@ -11,7 +11,8 @@ TEST_CASE("a new adapter changes nothing, and is all that trains") {
     Decoder<Cpu> model = scrambled<Cpu>(config);
     const std::vector<float> before = model.logits(ids).to_vector();
     const Adapter<Cpu> adapter = model.add_adapter();
-    CHECK(adapter.updates.size() == (config.family == ModelFamily::gpt2 ? 8 : 14));
+    CHECK(std::ssize(adapter.updates) ==
+          std::ranges::count(model.matrices(), Role::hidden_matrix, &WeightMatrix<Cpu>::role));
     CHECK(model.logits(ids).to_vector() == before);
     model.loss(random_batch(2, 5, config.vocab)).backward();
     for (const auto& parameter : model.parameters()) {

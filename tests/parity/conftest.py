@@ -3,7 +3,9 @@
 With QUERN_CI set, a test that skips fails instead, unless ALLOWED_SKIPS lists it.
 """
 
+import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -82,3 +84,47 @@ def smollm2():
         return download("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return download("ibm-granite/granite-4.0-350m")
+
+
+@pytest.fixture
+def quern(bin_dir):
+    def run(*arguments):
+        done = subprocess.run([bin_dir / "quern", *map(str, arguments)], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def convert(quern, tmp_path):
+    def run(source, name, quantize="", *flags):
+        flags = [*(["--quantize", quantize] if quantize else []), *flags]
+        quern("convert", "--model", source, "--out", tmp_path / name, *flags)
+        return tmp_path / name
+
+    return run
+
+
+@pytest.fixture
+def driver(bin_dir):
+    def run(*args):
+        done = subprocess.run([bin_dir / "tokenizer_driver", *map(str, args)], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def encode(driver, tmp_path):
+    def run(tokenizer, samples):
+        (tmp_path / "texts.json").write_text(json.dumps(samples))
+        return json.loads(driver("encode", tokenizer, tmp_path / "texts.json"))
+
+    return run

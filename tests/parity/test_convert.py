@@ -2,7 +2,6 @@
 
 import copy
 import json
-import subprocess
 
 import gguf
 import mlx.core as mx
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 import tokenizer_texts as texts
 import torch
+from families import newer_families
 from llama_client import Llama, call
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model
@@ -41,30 +41,10 @@ MODELS = {
     "qwen2-scaled": Qwen2Config(**SIZES, rope_parameters=SCALED),
     "qwen3": Qwen3Config(**SIZES, head_dim=64),
     "gpt2": GPT2Config(vocab_size=97, n_embd=128, n_layer=2, n_head=4, n_positions=64, bos_token_id=1, eos_token_id=1),
-}
+} | {name: config for name, config in newer_families(SIZES).items() if not name.endswith("-odd")}
 IDS = np.random.default_rng(0).integers(97, size=40).tolist()
 TEXTS = [texts.PROSE[:2000], "Привет, мир! 你好，世界 🙂 12345 3.14", "a  b\n\n\tIt's  2 o'clock!\n"]
 TYPES = {"": "F16", "q8": "Q8_0", "q4": "Q4_0"}
-
-
-@pytest.fixture
-def quern(bin_dir):
-    def run(*arguments):
-        done = subprocess.run([bin_dir / "quern", *map(str, arguments)], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run
-
-
-@pytest.fixture
-def convert(quern, tmp_path):
-    def run(source, name, quantize="", *flags):
-        flags = [*(["--quantize", quantize] if quantize else []), *flags]
-        quern("convert", "--model", source, "--out", tmp_path / name, *flags)
-        return tmp_path / name
-
-    return run
 
 
 def saved(config, folder):
@@ -112,16 +92,19 @@ def test_llama_cpp_agrees(convert, quern, tmp_path, name):
         assert [(t["name"], t["dtype"], t["shape"]) for t in ours] == theirs
         assert {t[1] for t in theirs} == {"F32", kind}
     llama = Llama(path)
-    assert (call("model_n_ctx_train", llama.model) == 40) == (name == "mistral")
+    assert (call("model_n_ctx_train", llama.model) == 40) == (name in ["mistral", "phi3"])
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen", "llama2", "mistral", "gpt2", "smollm2"])
-def test_llama_cpp_tokenizes_alike(convert, request, tmp_path, family):
+@pytest.mark.parametrize(
+    "family",
+    ["llama3", "qwen", "llama2", "mistral", "gpt2", "smollm2", "qwen3.5", "tekken", "phi4-mini", "olmo", "gemma"],
+)
+def test_llama_cpp_tokenizes_alike(convert, encode, request, tmp_path, family):
     if family in ["gpt2", "smollm2"]:
         peer = AutoTokenizer.from_pretrained(request.getfixturevalue(family))
     else:
         peer = PreTrainedTokenizerFast(tokenizer_object=FAMILIES[family](), chat_template="{{ 'é' }}")
-        peer.eos_token = "</s>" if family in ["llama2", "mistral"] else "<|im_end|>"
+        peer.eos_token = "</s>" if family in ["llama2", "mistral", "gemma"] else "<|im_end|>"
     stops = [peer.eos_token_id, 300]
     sizes = {"vocab_size": len(peer) + 5, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
     saved(LlamaConfig(**SIZES | sizes, eos_token_id=stops), tmp_path / "model")
@@ -130,6 +113,7 @@ def test_llama_cpp_tokenizes_alike(convert, request, tmp_path, family):
     # With Mistral's newer tokenizer.json, llama.cpp keeps to SentencePiece and puts a space after a control token.
     for text in [*TEXTS, f"a{peer.eos_token}" + ("" if family == "mistral" else "b")]:
         assert llama.tokenize(text) == peer(text).input_ids
+        assert encode(tmp_path / "model.gguf", [text])[0]["processed"] == peer(text).input_ids
     assert (call("model_chat_template", llama.model, None) or b"").decode() == (peer.chat_template or "")
     assert [call("vocab_is_eog", llama.vocab, id) for id in [*stops, 11]] == [True, True, False]
 
@@ -177,7 +161,9 @@ def assert_same_logits(ours, theirs):
     assert np.linalg.norm(ours - theirs) <= 2 * (30 * 512) ** 0.5 * 2**-24 * np.linalg.norm(theirs)
 
 
-@pytest.mark.parametrize("name", ["llama", "llama3", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama", "llama3", "qwen2", "qwen3", "gpt2", "gemma3", "granite", "smollm3", "phi3", "olmo2"]
+)
 @pytest.mark.parametrize(
     "flags", [["q8"], ["q4"], ["q4", "--group", 32, "--scheme", "symmetric", "--embeddings", "q8"]]
 )

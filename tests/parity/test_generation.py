@@ -1,11 +1,13 @@
 """`quern generate` and `quern chat` against transformers."""
 
+import copy
 import json
 import subprocess
 
 import pytest
 import torch
 import transformers as hf
+from families import newer_families
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SIZES = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
@@ -19,7 +21,7 @@ FAMILIES = {
     "qwen2": hf.Qwen2Config(**SIZES, **COMMON, use_sliding_window=True, sliding_window=8, max_window_layers=1),
     "qwen3": hf.Qwen3Config(**SIZES, **COMMON, head_dim=32),
     "gpt2": hf.GPT2Config(n_embd=64, n_layer=2, n_head=4, **COMMON),
-}
+} | newer_families(SIZES | COMMON)
 PROMPTS = ["a", "Grüße aus Köln", "A prompt that is far longer than the window, and than a chunk too.", "b c d"]
 
 
@@ -59,10 +61,13 @@ def greedy(model, ids, count, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_text_of_each_family_alone_and_in_a_batch(generate, tmp_path, family):
     model, tokenizer = save_random(family, tmp_path)
-    expected = [greedy(model, tokenizer.encode(prompt).ids, 60) for prompt in PROMPTS]
+    # Under LongRoPE a text is read again when it outgrows the original context, which no cache at all does too.
+    settings = {"use_cache": family != "phi4-mini"}
+    # A copy, since dynamic RoPE remembers the longest text that it has seen.
+    expected = [greedy(copy.deepcopy(model), tokenizer.encode(prompt).ids, 60, **settings) for prompt in PROMPTS]
     assert all(len(set(ids)) > 5 for ids in expected)
     for flags in (["--batch", 1], ["--batch", 4], ["--batch", 3, "--chunk", 5]):
-        ours = generate(tmp_path, PROMPTS, "--temperature", 0, "--max-tokens", 60, *flags)
+        ours = generate(tmp_path, PROMPTS, "--temperature", 0, "--max-tokens", 60, "--context", 256, *flags)
         assert [result["ids"] for result in ours] == expected
         assert [result["text"] for result in ours] == [tokenizer.decode(ids) for ids in expected]
 

@@ -7,13 +7,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from families import NO_IDS, longrope, newer_families
+from huggingface_hub.errors import StrictDataclassError
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from tokenizer_texts import PROSE
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
+    Gemma3Config,
+    GenerationConfig,
     GPT2Config,
     LlamaConfig,
+    Mistral3Config,
     MistralConfig,
     Qwen2Config,
     Qwen3Config,
@@ -51,7 +58,7 @@ MODELS = {
     ),
     "gpt2": GPT2Config(**GPT2),
     "gpt2-untied": GPT2Config(**GPT2, n_inner=100, tie_word_embeddings=False),
-}
+} | newer_families(GROUPED)
 
 
 def scrambled(model):
@@ -149,6 +156,40 @@ def test_a_model_that_was_not_loaded_is_described_rightly(bin_dir, tmp_path, nam
         ("qwen2-late-window", {"layer_types": None}),
         ("qwen2-late-window", {"layer_types": None, "use_sliding_window": None}),
         ("qwen3-mixed", {"head_dim": None}),
+        (
+            "gemma3",
+            {
+                "layer_types": None,
+                "sliding_window_pattern": 3,
+                "rope_parameters": None,
+                "rope_local_base_freq": 70.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "query_pre_attn_scalar": None,
+            },
+        ),
+        (
+            "olmo3",
+            {
+                "layer_types": None,
+                "rope_parameters": None,
+                "rope_theta": 90.0,
+                "rope_scaling": {"rope_type": "yarn", "factor": 2.0},
+            },
+        ),
+        (
+            "phi4-mini",
+            {"rope_parameters": None, "partial_rotary_factor": 0.5, "rope_scaling": {**longrope(3), "rope_type": "su"}},
+        ),
+        ("phi4-mini", {"original_max_position_embeddings": 100}),
+        (
+            "smollm3-odd",
+            {"no_rope_layers": None, "no_rope_layer_interval": 3, "layer_types": None, "rope_parameters": None},
+        ),
+        ("ministral3", {"rope_parameters": None}),
+        ("ministral-odd", {"model_type": "mistral"}),
+        ("nanochat-odd", {"final_logit_softcapping": None}),
+        ("llama", {"architectures": ["FSDPLlamaForCausalLM"], "auto_map": {"AutoModelForCausalLM": "absent.Model"}}),
+        ("llama", {"tie_word_embeddings": True}),
         ("gpt2", {"tie_word_embeddings": None, "n_inner": None, "activation_function": "gelu_pytorch_tanh"}),
     ],
 )
@@ -177,6 +218,19 @@ ADAPTERS = {
     ),
     "qwen2": LoraConfig(target_modules=["v_proj", "up_proj"], layers_to_transform=[1], alpha_pattern={"v_proj": 3}),
     "gpt2": LoraConfig(r=3, target_modules=["c_attn", "c_proj"], fan_in_fan_out=True),
+} | {
+    name: LoraConfig(r=2, target_modules="all-linear")
+    for name in [
+        "gemma3",
+        "granite",
+        "granite4",
+        "smollm3",
+        "phi4-mini",
+        "olmo2",
+        "olmo3",
+        "ministral3",
+        "nanochat-odd",
+    ]
 }
 
 
@@ -195,7 +249,77 @@ def test_adapters_go_both_ways_and_merge(check, tmp_path, name):
     torch.testing.assert_close(load(tmp_path / "saved").state_dict(), merged, rtol=0, atol=8 * 2**-24)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "smollm2"])
+def test_a_model_saved_without_its_head_loads(check, tmp_path):
+    model = random_model("smollm2")
+    model.model.save_pretrained(tmp_path / "model")
+    check(model, tmp_path / "model")
+    assert load(tmp_path / "saved").config.architectures == ["LlamaForCausalLM"]
+
+
+@pytest.mark.parametrize("text", ["gemma3", "ministral3", "mistral"])
+def test_the_text_half_of_a_model_that_sees_images(bin_dir, tmp_path, text):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    whole = Gemma3Config if text == "gemma3" else Mistral3Config
+    config = whole(
+        text_config=MODELS[text].to_dict(), vision_config=vision, mm_tokens_per_image=4, image_token_index=97, **NO_IDS
+    )
+    torch.manual_seed(0)
+    model = scrambled(AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path / "model")
+    adapted = scrambled(get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "down_proj"])))
+    adapted.save_pretrained(tmp_path / "adapter")
+    command = [bin_dir / "quern", "convert", "--model", "model", "--merge", "adapter", "--out", "merged"]
+    assert "text only" in subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stderr
+    ids = torch.randint(97, (1, 60))
+    theirs = adapted(input_ids=ids).logits
+    # Both are transformers' float32, but one adds the update to the weights: some 64 sums of 64 terms.
+    assert (load(tmp_path / "merged")(ids).logits - theirs).norm() <= 64 * 2**-24 * theirs.norm()
+
+    save_file({"inputs": ids.int(), "labels": ids.int()}, tmp_path / "in", {"adapter": "adapter", "saved": "saved"})
+    subprocess.run([bin_dir / "training_driver", "model", "in", "out", "model"], cwd=tmp_path, check=True)
+    again = PeftModel.from_pretrained(
+        AutoModelForImageTextToText.from_pretrained(tmp_path / "model"), tmp_path / "saved/adapter"
+    )
+    assert torch.equal(again(input_ids=ids).logits, theirs)
+
+
+@pytest.mark.parametrize(
+    ("config", "generation"),
+    [
+        ({}, {"temperature": 0.6, "top_p": 0.9}),
+        ({}, {"do_sample": False, "top_k": 5, "length_penalty": 2.0, "output_scores": True}),
+        ({"pad_token_id": -1, "output_attentions": True}, {"use_cache": False, "cache_implementation": "static"}),
+    ],
+)
+def test_an_export_can_be_saved_again(bin_dir, tmp_path, config, generation):
+    random_model("llama").save_pretrained(tmp_path / "model")
+    for name, changes in [("config.json", config), ("generation_config.json", generation)]:
+        file = tmp_path / "model" / name
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    source = load(tmp_path / "model")
+    with pytest.raises((ValueError, StrictDataclassError)):
+        source.save_pretrained(tmp_path / "refused")
+    subprocess.run([bin_dir / "quern", "convert", "--model", "model", "--out", "saved"], cwd=tmp_path, check=True)
+    load(tmp_path / "saved").save_pretrained(tmp_path / "again")
+    assert GenerationConfig.from_pretrained(tmp_path / "again").temperature == generation.get("temperature")
+
+
+@pytest.mark.slow
+def test_granite_gives_transformers_loss_on_real_text(bin_dir, granite, tmp_path):
+    (tmp_path / "text").write_text(PROSE[:2000])
+    ids = AutoTokenizer.from_pretrained(granite)(PROSE[:2000], return_tensors="pt").input_ids
+    command = [bin_dir / "quern", "eval", "--model", granite, "--text", tmp_path / "text", "--json"]
+    ours = json.loads(subprocess.check_output(command))
+    with torch.no_grad():
+        theirs = load(granite)(ids, labels=ids).loss.item()
+    print(ours, theirs)
+    assert ours["tokens"] == ids.numel() - 1
+    # 28 layers of 12 sums of about 1024 terms, in float32 on both sides.
+    assert ours["loss"] == pytest.approx(theirs, rel=(2 * 28 * 12 * 1024) ** 0.5 * 2**-24)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "smollm2", pytest.param("granite", marks=pytest.mark.slow)])
 def test_a_real_model_gives_transformers_logits(check, request, name):
     folder = request.getfixturevalue(name)
     ids = AutoTokenizer.from_pretrained(folder)(Path(__file__).read_text(), return_tensors="pt").input_ids[:, :100]

@@ -12,33 +12,29 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, GemmaTokenizer, LlamaConfig, LlamaForCausalLM
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN = LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}")
+QWEN35 = QWEN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+WORDS = [rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}{a}{LOWER}{b}" for a, b in ["*+", "+*"]]
+REST = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+TEKKEN = "|".join([*WORDS, r"\p{N}", REST])
+O200K = "|".join([*(word + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in WORDS), r"\p{N}{1,3}", REST])
+POSSESSIVE = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\d{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
+WITH_GAPS = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"[!-/\[\]][A-Za-z]+?e|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+",
+]
+GRANITE = "ibm-granite/granite-4.0-350m"
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture
-def driver(bin_dir):
-    def run(*args):
-        done = subprocess.run([bin_dir / "tokenizer_driver", *map(str, args)], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run
-
-
-@pytest.fixture
-def encode(driver, tmp_path):
-    def run(tokenizer, samples):
-        (tmp_path / "texts.json").write_text(json.dumps(samples))
-        return json.loads(driver("encode", tokenizer, tmp_path / "texts.json"))
-
-    return run
 
 
 def download(name):
@@ -106,8 +102,8 @@ def every_split(vocab):
     ]
 
 
-def llama3():
-    tokenizer = byte_level(pre.Split(Regex(LLAMA3), "isolated"))
+def llama3(expression=LLAMA3):
+    tokenizer = byte_level(pre.Split(Regex(expression), "isolated"))
     vocab = tokenizer.get_vocab(with_added_tokens=False)
     merges = every_split(vocab)
     del merges[300::7]  # leaves tokens that only ignore_merges reaches
@@ -117,8 +113,8 @@ def llama3():
     return with_bos(tokenizer, "<|begin_of_text|>")
 
 
-def qwen():
-    tokenizer = byte_level(pre.Split(Regex(QWEN), "isolated"), normalizer=normalizers.NFC())
+def qwen(expression=QWEN):
+    tokenizer = byte_level(pre.Split(Regex(expression), "isolated"), normalizer=normalizers.NFC())
     tokenizer.add_tokens([AddedToken("<tool_call>", normalized=False), AddedToken("<think>", normalized=True)])
     return tokenizer
 
@@ -144,6 +140,15 @@ def llama2(**options):
     )
 
 
+def gemma():
+    """The pipeline of transformers' own class, over a trained vocabulary."""
+    model = json.loads(sentencepiece(across_words=True).to_str())["model"]
+    merges = [tuple(pair) for pair in model["merges"]]
+    peer = GemmaTokenizer(model["vocab"], merges, bos_token="<s>", eos_token="</s>", add_bos_token=True)
+    peer.add_tokens([AddedToken(token, normalized=False) for token in ["▁▁", "<start_of_turn>"]])
+    return peer.backend_tokenizer
+
+
 def added_token_options():
     tokenizer = byte_level(regex=True)
     tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True), AddedToken("<|end|>", rstrip=True), "<|end|>!"])
@@ -158,6 +163,13 @@ FAMILIES = {
     "smollm2": lambda: byte_level(pre.Digits(individual_digits=True), regex=True, whole_alphabet=False),
     "llama3": llama3,
     "qwen": qwen,
+    "qwen3.5": functools.partial(qwen, QWEN35),
+    "tekken": functools.partial(llama3, TEKKEN),
+    "phi4-mini": lambda: byte_level(pre.Split(Regex(O200K), "removed", invert=True)),
+    "olmo": lambda: byte_level(pre.Split(Regex(LLAMA3), "removed", invert=True)),
+    "gemma": gemma,
+    "possessive": lambda: byte_level(pre.Split(Regex(POSSESSIVE), "isolated")),
+    "splits-with-gaps": lambda: byte_level(*(pre.Split(Regex(each), "isolated") for each in WITH_GAPS)),
     "llama2": llama2,
     "llama2-normalized-tokens": functools.partial(llama2, normalized=True),
     "llama2-merges-across-words": functools.partial(llama2, across_words=True),
@@ -173,7 +185,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOLLM2])
+@pytest.mark.parametrize("name", [GPT2, SMOLLM2, GRANITE])
 def test_real_tokenizer(encode, name):
     check(encode, download(name))
 
@@ -204,7 +216,7 @@ def test_unicode_tables_are_the_peers(tmp_path):
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, root / "tests/tools/unicode_tables.py", tmp_path], check=True)
     for name in ["unicode_tables.hpp", "nfc_tables.hpp"]:
-        assert (tmp_path / name).read_text() == (root / "include/quern/text" / name).read_text(), name
+        assert (tmp_path / name).read_text() == (root / "include/quern/text/unicode" / name).read_text(), name
 
 
 def check_in_transformers(encode, folder, vocab_size):
@@ -296,6 +308,30 @@ def test_special_tokens_map(driver, tmp_path, newer, eos):
     before, after = AutoTokenizer.from_pretrained(source), AutoTokenizer.from_pretrained(tmp_path / "saved")
     assert (after.eos_token, after.pad_token) == (before.eos_token, before.pad_token)
     assert before.eos_token == eos
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer_config.json", {"additional_special_tokens": ["<|tool|>", "<|b|>"], "pad_token": "<|a|>"}),
+        (
+            "tokenizer_config.json",
+            {"extra_special_tokens": [{"__type": "AddedToken", "content": "<|tool|>", "lstrip": True}]},
+        ),
+        ("tokenizer_config.json", {"extra_special_tokens": {"tool_token": "<|tool|>"}, "mask_token": "▁the"}),
+        ("tokenizer_config.json", {"tool_token": "<|tool|>"}),
+        ("special_tokens_map.json", {"additional_special_tokens": ["<|tool|>"], "sep_token": "<|a|>"}),
+        ("added_tokens.json", None),
+    ],
+)
+def test_a_token_that_is_only_named_beside_tokenizer_json(encode, tmp_path, name, content):
+    folder = tmp_path / "source"
+    size = write_folder(folder, json.loads(llama2().to_str()))
+    earlier = json.loads((folder / name).read_text()) if (folder / name).exists() else {}
+    (folder / name).write_text(json.dumps(earlier | (content or {"<|tool|>": size, "<s>": 1})))
+    peer, samples = AutoTokenizer.from_pretrained(folder), ["a <|tool|> b<|a|><|b|>x▁they"]
+    assert len(peer) > size
+    assert [ours["processed"] for ours in encode(folder, samples)] == peer(samples).input_ids
 
 
 @pytest.mark.parametrize("command", ["train", "finetune"])

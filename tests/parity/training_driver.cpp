@@ -81,7 +81,7 @@ void run_model(Job& job, const std::string& folder) {
     if (!parameter.frozen()) job.put("gradient." + parameter.name(), parameter.gradient());
   }
   save_pretrained(model, saved);
-  if (model.has_adapter()) save_adapter(adapter, saved / "adapter");
+  if (model.has_adapter()) save_adapter(adapter, saved / "adapter", *model.source());
 }
 
 /// Saves a model without its source, so that config.json is written from the DecoderConfig alone.

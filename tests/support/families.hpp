@@ -1,26 +1,52 @@
 // Small decoders of every family and option.
 #pragma once
 
+#include <algorithm>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "support/tensors.hpp"
 
 namespace quern::test {
 
-/// All can be quantized in groups of 32. The first is a plain Llama, and the last GPT-2.
+/// All can be quantized in groups of 32. The first is a plain Llama, and the last GPT-2. Each family of the list is
+/// there, with the options that only it has.
 inline std::vector<DecoderConfig> every_family() {
-  std::vector<DecoderConfig> all(
-      6, {.vocab = 11, .layers = 2, .width = 32, .heads = 4, .kv_heads = 2, .ffn = 64, .context = 40});
-  all[1].attention_bias = all[1].feed_forward_bias = true;
-  all[1].rope_scaling = {8, 1, 4, 64};
-  all[2].window = all[3].window = 3;
-  all[2].tie_embeddings = all[5].tie_embeddings = true;
-  all[3].family = ModelFamily::qwen2;
-  all[3].full_attention_layers = {0};
-  all[4].family = ModelFamily::qwen3;
-  all[4].head_size = 16;
-  all[5].family = ModelFamily::gpt2;
-  all[5].kv_heads = 4;
+  std::vector<DecoderConfig> all;
+  const auto add = [&](std::string_view family) -> DecoderConfig& {
+    return all.emplace_back(DecoderConfig{.vocab = 11,
+                                          .layers = 2,
+                                          .width = 32,
+                                          .heads = 4,
+                                          .kv_heads = 2,
+                                          .ffn = 64,
+                                          .context = 40,
+                                          .family = family_named(family)});
+  };
+  add("llama");
+  add("llama").rope_scaling = {8, 1, 4, 64};
+  all.back().attention_bias = all.back().feed_forward_bias = true;
+  add("llama").window = 3;
+  all.back().tie_embeddings = true;
+  add("qwen2").window = 3;
+  all.back().full_attention_layers = {0};
+  add("qwen3").head_size = 16;
+  add("gemma3").window = 3;
+  all.back().full_attention_layers = {1};
+  all.back().window_rope_theta = 50;
+  all.back().settings = {{"final_logit_softcapping", 2}};
+  add("granite").settings = {{"embedding_multiplier", 3}, {"attention_multiplier", 0.25}, {"logits_scaling", 2}};
+  add("granite4").settings = {{"attention_multiplier", 0.125}, {"residual_multiplier", 0.5}};
+  add("phi3").rotary_size = 4;
+  add("olmo3").window = 3;
+  add("ministral3").rope_scaling = {2, 1, 32, 16, RopeScalingKind::yarn, 1.25};
+  all.back().settings = {{"llama_4_scaling_beta", 0.5}};
+  for (const std::string& name : family_names()) {
+    if (name != "gpt2" && std::ranges::count(all, family_named(name), &DecoderConfig::family) == 0) add(name);
+  }
+  add("gpt2").kv_heads = 4;
+  all.back().tie_embeddings = true;
   return all;
 }
 

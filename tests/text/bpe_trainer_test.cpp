@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "quern/text/merge_learner.hpp"
+#include "quern/text/bpe/merge_learner.hpp"
 #include "support/catch.hpp"
 #include "text/small_tokenizers.hpp"
 

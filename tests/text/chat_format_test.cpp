@@ -48,7 +48,7 @@ TEST_CASE("each chat format writes its text, and trains the replies with their e
   check("mistral", "<s>[INST] S\n\nU [/INST] A</s>[INST] V [/INST] B</s>", " A</s> B</s>");
   check("plain", "System: S\n\nUser: U\n\nAssistant: A<|endoftext|>User: V\n\nAssistant: B<|endoftext|>",
         " A<|endoftext|> B<|endoftext|>");
-  check_refused([] { ChatFormat::named("vicuna", Tokenizer::bytes()); }, {"vicuna", "--chat-format", "llama3"});
+  check_refused([] { ChatFormat::named("vicuna", Tokenizer::bytes()); }, {"vicuna", "`ChatFormat::named`", "llama3"});
 }
 
 TEST_CASE("the prompt's ids are those of training, even before a reply that starts with newlines") {
@@ -128,7 +128,7 @@ TEST_CASE("a default system prompt is read from the template, however that compu
 
 TEST_CASE("a template that is not understood is refused, never taken for a similar one") {
   const auto refuse = [](const std::string& jinja, const std::string& cause) {
-    check_refused([&] { ChatFormat::detect(with_template(jinja)); }, {"--chat-format", cause});
+    check_refused([&] { ChatFormat::detect(with_template(jinja)); }, {"`ChatFormat::named`", cause});
     CHECK(ChatFormat::named("chatml", with_template(jinja)).tokenizer().chat_template() == ChatMlFormat().jinja());
   };
   refuse("{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}", "does not write");

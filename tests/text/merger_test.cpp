@@ -1,7 +1,7 @@
 // Merging in windows against the definition of BPE, and the cache of words when it overflows.
-#include "quern/text/merger.hpp"
+#include "quern/text/bpe/merger.hpp"
 
-#include "quern/text/word_cache.hpp"
+#include "quern/text/tokenizer/word_cache.hpp"
 #include "support/catch.hpp"
 #include "text/small_tokenizers.hpp"
 

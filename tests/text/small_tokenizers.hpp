@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "quern/text/bpe_model.hpp"
+#include "quern/text/bpe/bpe_model.hpp"
 #include "quern/text/bpe_trainer.hpp"
 
 namespace quern::test {

@@ -1,5 +1,5 @@
 // Reading and writing tokenizer files, and refusing those that cannot be run exactly.
-#include "quern/text/pipeline.hpp"
+#include "quern/text/tokenizer/pipeline.hpp"
 #include "support/catch.hpp"
 #include "support/temp_dir.hpp"
 #include "text/small_tokenizers.hpp"
@@ -107,7 +107,10 @@ TEST_CASE("what is unknown or inconsistent is refused by name", "[text]") {
        "normalizers[0] has the type \"NFKC\""},
       {R"({"normalizer": {"type": "Replace", "pattern": {"Regex": " +"}, "content": " "}})", "\" +\""},
       {R"({"pre_tokenizer": {"type": "Whitespace"}})", "\"Whitespace\""},
-      {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a-z]+"}, "behavior": "Isolated"}})", "[a-z]+"},
+      {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "\\bx"}, "behavior": "Isolated"}})",
+       "it has \\b at byte 2"},
+      {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "x"}, "behavior": "Removed", "invert": true}})",
+       "Removed"},
       {R"({"pre_tokenizer": {"type": "Metaspace", "replacement": "_", "prepend_scheme": "odd"}})", "\"odd\""},
       {R"({"post_processor": {"type": "BertProcessing"}})", "\"BertProcessing\""},
       {R"({"post_processor": {"type": "RobertaProcessing", "cls": ["x", 9]}})", "cls[1] is 9"},

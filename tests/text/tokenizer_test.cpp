@@ -1,7 +1,7 @@
 // Encoding, decoding, control tokens and streams.
 #include "quern/text/tokenizer.hpp"
 
-#include "quern/text/pipeline.hpp"
+#include "quern/text/tokenizer/pipeline.hpp"
 #include "support/catch.hpp"
 #include "text/small_tokenizers.hpp"
 

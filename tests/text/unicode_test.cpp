@@ -1,8 +1,8 @@
 // UTF-8, normalization and the split patterns.
 #include <vector>
 
-#include "quern/text/nfc.hpp"
-#include "quern/text/split_patterns.hpp"
+#include "quern/text/tokenizer/split_patterns.hpp"
+#include "quern/text/unicode/nfc.hpp"
 #include "support/catch.hpp"
 
 namespace quern::test::unicode {

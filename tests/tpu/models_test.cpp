@@ -1,5 +1,6 @@
 // Training and generation, against the Cpu backend, and what they compile.
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
 
 #include "quern/backend/tpu.hpp"
 #include "quern/infer/generator.hpp"
@@ -112,7 +113,7 @@ std::vector<float> gradients_on(B& backend, const DecoderConfig& sizes, bool ada
 }
 
 TEST_CASE("the gradients of other families, and of an adapter on quantized weights, match the Cpu backend") {
-  const int family = GENERATE(0, 3, 5);
+  const auto family = GENERATE(range(std::size_t{0}, every_family().size()));
   const DecoderConfig sizes = every_family()[family];
   Cpu cpu({.threads = 1});
   Tpu tpu;

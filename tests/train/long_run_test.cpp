@@ -1,8 +1,8 @@
 // What goes wrong as a run goes on: a loss that blows up, checkpoints that pile up, and data that changes.
 #include <fstream>
 
-#include "quern/data/mapped_shards.hpp"
-#include "quern/data/memory_shards.hpp"
+#include "quern/data/shards/mapped_shards.hpp"
+#include "quern/data/shards/memory_shards.hpp"
 #include "quern/data/token_source.hpp"
 #include "quern/optim/optimizer.hpp"
 #include "quern/train/training_run.hpp"

@@ -1,5 +1,5 @@
 // The page and the event files of a run. tests/parity/test_report.py has TensorBoard read the latter.
-#include "quern/data/memory_shards.hpp"
+#include "quern/data/shards/memory_shards.hpp"
 #include "quern/data/token_source.hpp"
 #include "quern/optim/optimizer.hpp"
 #include "quern/train/training_run.hpp"

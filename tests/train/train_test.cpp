@@ -1,7 +1,7 @@
 #include "quern/train/train.hpp"
 
-#include "quern/data/memory_shards.hpp"
-#include "quern/data/mixture.hpp"
+#include "quern/data/shards/memory_shards.hpp"
+#include "quern/data/sources/mixture.hpp"
 #include "quern/data/token_source.hpp"
 #include "quern/optim/optimizer.hpp"
 #include "quern/testing/primitives_only.hpp"

@@ -1,6 +1,6 @@
 #include "quern/train/training_bytes.hpp"
 
-#include "quern/data/memory_shards.hpp"
+#include "quern/data/shards/memory_shards.hpp"
 #include "quern/data/token_source.hpp"
 #include "quern/dist/sharded_optimizer.hpp"
 #include "quern/train/train.hpp"

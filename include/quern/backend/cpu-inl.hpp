@@ -6,6 +6,7 @@
 #include "quern/backend/cpu/array_ops.hpp"
 #include "quern/backend/cpu/attention/backward.hpp"
 #include "quern/backend/cpu/attention/forward.hpp"
+#include "quern/backend/cpu/block_matmul.hpp"
 #include "quern/backend/cpu/cross_entropy.hpp"
 #include "quern/backend/cpu/int8.hpp"
 #include "quern/backend/cpu/layers.hpp"

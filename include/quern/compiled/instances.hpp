@@ -22,12 +22,14 @@ namespace quern {
 
 QUERN_INSTANCE class Module<Cpu>;
 QUERN_INSTANCE class Decoder<Cpu>;
-QUERN_INSTANCE Tensor<Cpu> cross_entropy(const WeightMatrix<Cpu>&, const Tensor<Cpu>&, const Tensor<Cpu>&);
+QUERN_INSTANCE Tensor<Cpu> cross_entropy(const WeightMatrix<Cpu>&, const Tensor<Cpu>&, const Tensor<Cpu>&, double);
 QUERN_INSTANCE void quantize(Decoder<Cpu>&, const QuantizeOptions&);
 
 QUERN_INSTANCE Decoder<Cpu> load_pretrained(const std::filesystem::path&, const LoadOptions&, Cpu&);
 QUERN_INSTANCE void save_pretrained(const Decoder<Cpu>&, const std::filesystem::path&, const std::optional<Tokenizer>&,
                                     const SaveOptions&);
+QUERN_INSTANCE Decoder<Cpu> load_from_source(const ModelSource&, const LoadOptions&, Cpu&);
+QUERN_INSTANCE void save_pretrained(const Decoder<Cpu>&, const std::filesystem::path&, const std::optional<Tokenizer>&);
 QUERN_INSTANCE Adapter<Cpu> load_adapter(const Module<Cpu>&, const std::filesystem::path&);
 QUERN_INSTANCE void save_adapter(const Adapter<Cpu>&, const std::filesystem::path&, const std::string&);
 QUERN_INSTANCE void save_gguf(const Decoder<Cpu>&, const std::filesystem::path&, const std::optional<Tokenizer>&,

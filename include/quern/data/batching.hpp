@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "quern/data/batch.hpp"
-#include "quern/data/sample_source.hpp"
-#include "quern/data/sampler.hpp"
+#include "quern/data/sampling/sampler.hpp"
+#include "quern/data/sources/sample_source.hpp"
 #include "quern/io/mapping.hpp"
 
 namespace quern {

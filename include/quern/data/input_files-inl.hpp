@@ -11,7 +11,7 @@
 
 #include "quern/core/compiled.hpp"
 #include "quern/data/input_files.hpp"
-#include "quern/text/strings.hpp"
+#include "quern/text/unicode/strings.hpp"
 
 namespace quern {
 

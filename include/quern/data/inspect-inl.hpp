@@ -148,25 +148,36 @@ inline Json inspect_weights(const std::vector<std::filesystem::path>& files, boo
 }
 
 inline Json inspect_gguf(const std::filesystem::path& path) {
-  const GgufHeader header(path);
+  const GgufFile file(path);
   Json tensors = Json::array();
   std::set<std::string_view> types;
   Index parameters = 0, bytes = 0;
-  for (const GgufHeader::Tensor& tensor : header.tensors) {
-    tensors.push_back({{"name", tensor.name}, {"dtype", tensor.type}, {"shape", tensor.shape}});
-    types.insert(tensor.type);
+  for (const GgufFile::Tensor& tensor : file.tensors) {
+    tensors.push_back({{"name", tensor.name}, {"dtype", tensor.type_name}, {"shape", tensor.shape}});
+    types.insert(tensor.type_name);
     parameters = checked_sum(parameters, tensor.elements, path.c_str());
     bytes = checked_sum(bytes, tensor.bytes, path.c_str());
   }
-  return {{"format", "gguf"},         {"kind", "model"}, {"dtype", joined(types)},
-          {"parameters", parameters}, {"bytes", bytes},  {"metadata", header.metadata},
-          {"tensors", tensors}};
+  Json metadata = Json::object();
+  for (const auto& [key, value] : file.metadata.items())
+    metadata[key] = value.is_array() && value.size() > 16 ? Json(message("(", value.size(), " values)")) : value;
+  return {{"format", "gguf"}, {"kind", "model"},      {"dtype", joined(types)}, {"parameters", parameters},
+          {"bytes", bytes},   {"metadata", metadata}, {"tensors", tensors}};
 }
 
 inline Json inspect_any(const std::filesystem::path& path, const InspectOptions& options) {
-  if (path.extension() == ".gguf" || looks_like_gguf(path)) return inspect_gguf(path);
-  const std::vector<std::filesystem::path> weights = find_weights(path);
-  return weights.empty() ? inspect_shards(path, options) : inspect_weights(weights, is_folder(path));
+  const std::vector<std::filesystem::path> weights = is_gguf(path) ? std::vector{path} : find_weights(path);
+  if (weights.empty()) return inspect_shards(path, options);
+  Json report = is_gguf(path) ? inspect_gguf(path) : inspect_weights(weights, is_folder(path));
+  if (options.check_model == nullptr || report.value("kind", "") != "model") return report;
+  try {
+    options.check_model(is_gguf(path) ? path : weights.front().parent_path());
+    report["runs"] = true;
+  } catch (const InputError& error) {
+    report["runs"] = false;
+    report["why_not"] = error.what();
+  }
+  return report;
 }
 
 inline std::string report_as_table(const Json& report) {
@@ -175,8 +186,8 @@ inline std::string report_as_table(const Json& report) {
     text += message(key, std::string(width - std::min(width - 2, key.size()), ' '), value, '\n');
   };
   const auto plain = [](const Json& value) { return value.is_string() ? value.get<std::string>() : print_json(value); };
-  for (const char* key : {"format", "kind", "dtype", "shards", "files", "tokens", "documents", "parameters", "bytes",
-                          "tokenizer", "vocab", "end_of_text", "chat_format", "ids"}) {
+  for (const char* key : {"format", "kind", "runs", "why_not", "dtype", "shards", "files", "tokens", "documents",
+                          "parameters", "bytes", "tokenizer", "vocab", "end_of_text", "chat_format", "ids"}) {
     if (report.contains(key)) row(key, 13, plain(report[key]));
   }
   if (report.contains("text")) row("text", 13, print_json(report["text"]));

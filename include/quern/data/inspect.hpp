@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
-#include "quern/data/dataset.hpp"
-#include "quern/data/pread_shards.hpp"
+#include "quern/data/shards/dataset.hpp"
+#include "quern/data/shards/pread_shards.hpp"
 #include "quern/io/gguf.hpp"
 #include "quern/io/safetensors.hpp"
 #include "quern/text/chat_format.hpp"
@@ -22,6 +22,9 @@ struct InspectOptions {
   Index at = 0;                   ///< the first id to show, counted over all the shards
   Index count = 0;                ///< how many to show, or as many as there are
   bool json = false;
+  /// If given, is called with a model's folder or GGUF file, as `read_model_source` can be. The report then has
+  /// "runs", and if it throws an InputError, "why_not".
+  void (*check_model)(const std::filesystem::path& model) = nullptr;
 };
 
 namespace detail {

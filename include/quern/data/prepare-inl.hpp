@@ -22,7 +22,7 @@ QUERN_INLINE void check_options(const PrepareOptions& options) {
   require(!options.inputs.empty(), "prepare needs an input");
   require(!options.out.empty(), "prepare needs a folder to write to");
   require(options.tokenizer.has_value() == (options.vocab == 0),
-          "give either a tokenizer (--tokenizer) or the size of one to train (--vocab)");
+          "give either a tokenizer (`tokenizer`) or the size of one to train (`vocab`)");
   require(options.shard_tokens >= 1 && options.shard_tokens <= ShardWriter::max_count, "a shard takes from 1 to ",
           +ShardWriter::max_count, " tokens, not ", options.shard_tokens);
 }

@@ -1,9 +1,9 @@
 // Turning a corpus of text and JSONL into shards.
 #pragma once
 
-#include "quern/data/dataset.hpp"
 #include "quern/data/prepare/options.hpp"
-#include "quern/data/shard_writer.hpp"
+#include "quern/data/shards/dataset.hpp"
+#include "quern/data/shards/shard_writer.hpp"
 #include "quern/io/progress.hpp"
 
 namespace quern {

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "quern/data/id_type.hpp"
-#include "quern/data/sample_source.hpp"
+#include "quern/data/shards/id_type.hpp"
+#include "quern/data/sources/sample_source.hpp"
 #include "quern/io/glob.hpp"
 #include "quern/io/mapping.hpp"
 

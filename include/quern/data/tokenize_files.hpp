@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "quern/data/input_files.hpp"
-#include "quern/data/memory_shards.hpp"
+#include "quern/data/shards/memory_shards.hpp"
 #include "quern/io/text_file.hpp"
 #include "quern/text/tokenizer.hpp"
 

@@ -5,7 +5,7 @@
 
 #include "quern/core/compiled.hpp"
 #include "quern/infer/generator.hpp"
-#include "quern/text/pipeline.hpp"
+#include "quern/text/tokenizer/pipeline.hpp"
 
 namespace quern {
 

@@ -35,6 +35,8 @@ class Reader {
   virtual void read(std::span<const CacheFeed> feeds, std::span<float> logits) = 0;
   /// Cuts a slot's sequence to `length`, or to nothing if it cannot go on from there, and returns which.
   virtual Index rewind(Index slot, Index length) = 0;
+  /// Whether what a slot holds can serve a sequence of this length.
+  virtual bool serves(Index /*slot*/, Index /*length*/) const { return true; }
   virtual void reserve(Index slots, Index tokens) = 0;
   /// How many of the last tokens to go on with when a text outgrows the context.
   virtual Index kept_of(Index context) const = 0;
@@ -96,7 +98,19 @@ class CachedReader final : public ModelReader<M> {
 
   void read(std::span<const CacheFeed> feeds, std::span<float> logits) override {
     const NoGradients no_gradients(this->model().backend());
-    this->end_step(this->model().logits(cache_.feed(feeds)), logits);
+    const CachedPass<BackendOf<M>> pass = cache_.feed(feeds);
+    for (std::size_t i = 0; i < feeds.size(); ++i) {
+      read_for_.resize(std::max<Index>(std::ssize(read_for_), feeds[i].slot + 1));
+      read_for_[feeds[i].slot] = pass.whole_lengths()[i];
+    }
+    this->end_step(this->model().logits(pass), logits);
+  }
+  bool serves([[maybe_unused]] Index slot, [[maybe_unused]] Index length) const override {
+    if constexpr (requires { this->model().cache_holds(length, length); }) {
+      return slot >= std::ssize(read_for_) || this->model().cache_holds(read_for_[slot], length);
+    } else {
+      return true;
+    }
   }
   Index rewind(Index slot, Index length) override {
     cache_.rewind(slot, cache_.can_rewind(slot, length) ? length : 0);
@@ -110,6 +124,7 @@ class CachedReader final : public ModelReader<M> {
 
  private:
   KvCache<BackendOf<M>> cache_;
+  std::vector<Index> read_for_;  // by slot, the whole length of the sequence at its last feed
 };
 
 template <GenerativeModel M>

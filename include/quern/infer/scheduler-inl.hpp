@@ -45,6 +45,7 @@ QUERN_INLINE Index Scheduler::piece(const Sequence& sequence) const {
 
 QUERN_INLINE Index Scheduler::shared_start(Index slot, const Sequence& sequence) const {
   const std::span<const TokenId> ids = sequence.visible();
+  if (!reader_->serves(slot, std::ssize(ids))) return 0;
   return std::mismatch(ids.begin(), ids.end() - 1, held_[slot].begin(), held_[slot].end()).first - ids.begin();
 }
 
@@ -117,7 +118,7 @@ QUERN_INLINE void Scheduler::run(const Group& group) {
   for (Sequence* sequence : group) {
     const auto ids = sequence->visible().last(unread(*sequence));
     const Index length = piece(*sequence);
-    feeds.push_back({sequence->slot, ids.first(length), length == std::ssize(ids) ? 1 : 0});
+    feeds.push_back({sequence->slot, ids.first(length), length == std::ssize(ids) ? 1 : 0, std::ssize(ids) - length});
     clocks.push_back(sequence->started() ? &sequence->result.decode_seconds : &sequence->result.prefill_seconds);
     outputs += feeds.back().outputs;
   }
@@ -141,7 +142,8 @@ QUERN_INLINE void Scheduler::advance(Sequence& sequence, std::span<float> logits
   if (sequence.finished()) return;  // Another's callback has cancelled it.
   for (const TokenId id : limits_.gaps) logits[id] = no_logit;
   sequence.advance(logits);
-  if (sequence.fit(limits_.context, reader_->kept_of(limits_.context))) rewind_for(sequence);
+  const bool was_cut = sequence.fit(limits_.context, reader_->kept_of(limits_.context));
+  if (was_cut || !reader_->serves(sequence.slot, std::ssize(sequence.visible()))) rewind_for(sequence);
 }
 
 QUERN_INLINE void Scheduler::retire(std::list<Sequence>& sequences) {

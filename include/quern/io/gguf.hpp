@@ -1,10 +1,11 @@
-// Writing llama.cpp's GGUF files, and reading their headers.
+// Writing llama.cpp's GGUF files, and reading them.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,13 +15,11 @@
 #include "quern/core/dtype.hpp"
 #include "quern/core/shape.hpp"
 #include "quern/io/atomic_file.hpp"
+#include "quern/io/gguf_blocks.hpp"
 #include "quern/io/json.hpp"
 #include "quern/io/mapped_file.hpp"
 
 namespace quern {
-
-/// The types of tensor that quern writes, by GGUF's numbers. Q8_0 and Q4_0 have an f16 scale for every 32 weights.
-enum class GgufType : std::uint8_t { f32 = 0, f16 = 1, q4_0 = 2, q8_0 = 8, bf16 = 30 };
 
 namespace detail {
 
@@ -31,6 +30,9 @@ template <class T>
 concept GgufScalar = OneOf<T, std::uint32_t, std::int32_t, float, bool, std::string>;
 
 bool looks_like_gguf(const std::filesystem::path& path);
+
+/// By its content or, so that a damaged one is refused as such, by its name.
+bool is_gguf(const std::filesystem::path& path);
 
 /// Collects metadata and the shapes of tensors, and asks for their bytes one tensor at a time while it saves.
 class GgufWriter {
@@ -84,22 +86,29 @@ class GgufWriter {
   std::vector<Declared> tensors_;
 };
 
-/// What a GGUF file says of itself, checked against its size. A list of over 16 values is told by its length.
-class GgufHeader {
+/// A mapped GGUF file, whose header is checked against its size.
+class GgufFile {
  public:
   struct Tensor {
-    std::string name, type;
+    std::string name, type_name;
+    std::optional<GgufType> type;  ///< none if quern cannot read it
     std::vector<Index> shape;
     Index offset, elements, bytes;
   };
 
-  explicit GgufHeader(const std::filesystem::path& path);
+  explicit GgufFile(const std::filesystem::path& path);
+
+  const std::string& name() const { return name_; }
+  /// Null if there is none.
+  const Tensor* find(const std::string& tensor) const;
+  std::span<const std::byte> bytes_of(const Tensor& tensor) const;
+  void require_unchanged() const { file_.require_unchanged(); }
 
   Json metadata = Json::object();
   std::vector<Tensor> tensors;
 
  private:
-  static constexpr std::uint64_t most_entries = 1'000'000;
+  static constexpr std::uint64_t most_entries = 1'000'000, most_values = 10'000'000;
 
   std::string_view take(std::uint64_t size);
 
@@ -116,6 +125,9 @@ class GgufHeader {
   std::string name_;
   MappedFile file_;
   std::string_view rest_;
+  std::uint64_t values_ = 0;
+  Index data_start_ = 0;
+  std::map<std::string, std::size_t> places_;
 };
 
 }  // namespace detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "quern/core/compiled.hpp"
 #include "quern/io/mapped_file.hpp"
@@ -15,11 +16,15 @@ QUERN_INLINE MappedFile::MappedFile(const detail::InputFile& file, detail::Growt
 }
 
 QUERN_INLINE MappedFile MappedFile::copy_of(const detail::InputFile& file) {
-  const auto bytes = std::make_shared<std::string>(file.peek(0, file.size()));
-  MappedFile copy;
-  copy.data_ = {bytes, reinterpret_cast<std::byte*>(bytes->data())};
-  copy.size_ = file.size();
-  return copy;
+  return holding(file.peek(0, file.size()));
+}
+
+QUERN_INLINE MappedFile MappedFile::holding(std::string bytes) {
+  const auto kept = std::make_shared<std::string>(std::move(bytes));
+  MappedFile file;
+  file.data_ = {kept, reinterpret_cast<std::byte*>(kept->data())};
+  file.size_ = std::ssize(*kept);
+  return file;
 }
 
 QUERN_INLINE void MappedFile::require_unchanged() const {

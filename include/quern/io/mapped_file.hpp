@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "quern/io/file.hpp"
@@ -23,6 +24,8 @@ class MappedFile {
 
   /// The file's bytes in memory, which no later change to the file affects.
   static MappedFile copy_of(const detail::InputFile& file);
+  /// Bytes that no file has.
+  static MappedFile holding(std::string bytes);
 
   const std::byte* data() const { return data_.get(); }
   Index size() const { return data_ ? size_ : 0; }

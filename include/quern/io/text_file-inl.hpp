@@ -70,7 +70,7 @@ QUERN_INLINE void TextReader::read_marks() {
   if (const std::size_t zero = raw_.find('\0'); zero < 4096) {
     detail::fail(name(), ", line ", 1 + std::count(raw_.begin(), raw_.begin() + zero, '\n'),
                  ": a zero byte, so this is a binary file or UTF-16 without a byte order mark; save it as UTF-8, or "
-                 "take it as it is with --keep-bytes");
+                 "take it as it is with `keep_bytes`");
   }
 }
 
@@ -84,7 +84,7 @@ QUERN_INLINE std::size_t TextReader::decode(std::string& text) const {
 QUERN_INLINE void TextReader::fail_on_encoding(Index line, char byte) const {
   if (encoding_ != Encoding::utf8) detail::fail(name(), ", line ", line, ": invalid UTF-16 (half of a character)");
   detail::fail(name(), ", line ", line, ": invalid UTF-8 (byte 0x", std::hex, std::uppercase, byte & 0xFF,
-               "); convert the file to UTF-8, for instance with iconv, or take it as it is with --keep-bytes");
+               "); convert the file to UTF-8, for instance with iconv, or take it as it is with `keep_bytes`");
 }
 
 QUERN_INLINE void TextReader::drop_returns(std::string& text, std::size_t start) {

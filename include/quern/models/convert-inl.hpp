@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quern/core/compiled.hpp"
+#include "quern/io/gguf.hpp"
 #include "quern/models/convert.hpp"
 #include "quern/models/hugging_face/model_files.hpp"
 
@@ -11,9 +12,15 @@ QUERN_INLINE bool writes_gguf(const ConvertOptions& options) {
   return options.format ? *options.format == ModelFormat::gguf : options.out.extension() == ".gguf";
 }
 
+QUERN_INLINE bool quantizes(const ConvertOptions& options) {
+  return options.bits != 0 || find_block_layout(options.gguf_type.value_or(GgufType::f16)) != nullptr;
+}
+
 QUERN_INLINE void check_convert_options(const ConvertOptions& options) {
   const bool refined = options.embedding_bits != 0 || options.group != 0 || options.scheme;
-  require(options.bits != 0 || !refined, "a group, a scheme or bits for the embedding need --quantize");
+  require(quantizes(options) || !refined, "a group, a scheme or bits for the embedding need `bits`");
+  require(!options.gguf_type || options.bits == 0, "give either `bits` or a GGUF type");
+  require(!options.gguf_type || writes_gguf(options), "only a GGUF file can hold that type; end `out` in .gguf");
   for (const int bits : {options.bits, options.embedding_bits}) {
     if (bits != 0) check_quantization("convert", bits, options.group == 0 ? 32 : options.group, DType::f16);
   }
@@ -21,7 +28,7 @@ QUERN_INLINE void check_convert_options(const ConvertOptions& options) {
   require(is_float(dtype) && dtype != DType::f64, "a model is saved as f32, bf16 or f16, not ", dtype);
   if (!writes_gguf(options)) return;
   require((options.group == 0 || options.group == 32) && options.scheme != QuantizationScheme::affine,
-          "GGUF's Q8_0 and Q4_0 are symmetric groups of 32; leave out --group and --scheme");
+          "GGUF's types have their own groups and schemes; leave out `group` and `scheme`");
 }
 
 QUERN_INLINE void check_destination(const ConvertOptions& options) {
@@ -33,24 +40,24 @@ QUERN_INLINE void check_destination(const ConvertOptions& options) {
     for (auto above = std::filesystem::canonical(source, ignored); above.has_relative_path();
          above = above.parent_path()) {
       require(!std::filesystem::equivalent(above, out, ignored), out.string(), " holds the source ", source.string(),
-              ", which convert never changes; choose another --out");
+              ", which convert never changes; choose another `out`");
     }
   }
   const bool empty = std::filesystem::is_empty(out, ignored);
   if (writes_gguf(options)) {
-    require(!is_folder(out), out.string(), " is a folder, but GGUF is one file; try --out ",
+    require(!is_folder(out), out.string(), " is a folder, but GGUF is one file; try `out` ",
             (out / "model.gguf").string());
-    require(empty || looks_like_gguf(out), out.string(), " exists and is not a GGUF file; choose another --out");
+    require(empty || looks_like_gguf(out), out.string(), " exists and is not a GGUF file; choose another `out`");
     return;
   }
   const bool is_model = path_exists(out / "config.json") && !entries_matching(out, "*.safetensors").empty();
   require(is_folder(out) && (empty || is_model), out.string(),
-          " exists and is not a model's folder; choose another --out");
+          " exists and is not a model's folder; choose another `out`");
   if (const std::vector<std::filesystem::path> others = other_files_in(out); !others.empty()) {
     fail(others[0].string(), " is no part of the model in that folder, and would be lost with it; move it, or choose ",
-         "another --out");
+         "another `out`");
   }
-  require(empty || options.overwrite, out.string(), " already holds a model; replace it with --overwrite");
+  require(empty || options.overwrite, out.string(), " already holds a model; replace it with `overwrite`");
 }
 
 QUERN_INLINE void replace_folder(const std::filesystem::path& path,
@@ -70,8 +77,8 @@ QUERN_INLINE GgufOptions gguf_options_for(const ConvertOptions& options, const s
   const DType dtype = options.dtype.value_or(DType::f16);
   const GgufType floats = dtype == DType::f16 ? GgufType::f16 : dtype == DType::bf16 ? GgufType::bf16 : GgufType::f32;
   const auto at = [&](int bits) { return bits == 8 ? GgufType::q8_0 : bits == 4 ? GgufType::q4_0 : floats; };
-  return {.type = at(options.bits),
-          .embeddings = at(options.embedding_bits > 0 ? options.embedding_bits : options.bits),
+  return {.type = options.gguf_type.value_or(at(options.bits)),
+          .embeddings = options.embedding_bits > 0 ? std::optional(at(options.embedding_bits)) : std::nullopt,
           .calibrate = options.calibrate,
           .on_progress = options.on_progress,
           .stop_ids = stop_ids};
@@ -86,12 +93,31 @@ QUERN_INLINE std::vector<TokenId> stop_ids_of_template(const Tokenizer& tokenize
   return {};  // A format that quern does not know is still copied.
 }
 
+QUERN_INLINE std::optional<Tokenizer> tokenizer_to_write(const ConvertOptions& options, const ModelSource& source) {
+  if (!options.adapter.empty() && path_exists(options.adapter / "tokenizer.json"))
+    return Tokenizer::load(options.adapter);
+  if (writes_gguf(options) && source.tokenizer_files.contains("tokenizer.json")) return Tokenizer::load(options.model);
+  return std::nullopt;
+}
+
+QUERN_INLINE std::vector<TokenId> ids_to_compare(const ConvertOptions& options, const ModelSource& source) {
+  const Index context =
+      source.config.window > 0 ? std::min(source.config.window, source.config.context) : source.config.context;
+  try {
+    return comparison_ids(Tokenizer::load(options.model), source.config.vocab, context);
+  } catch (const InputError&) {
+    return comparison_ids(std::nullopt, source.config.vocab,
+                          context);  // A tokenizer that quern cannot run is still copied.
+  }
+}
+
 QUERN_INLINE std::vector<std::string> convert_warnings(const ConvertOptions& options, const ModelSource& source,
                                                        const std::optional<Tokenizer>& tokenizer) {
   std::vector<std::string> warnings;
-  if (source.quantization && options.bits != 0) {
+  if (source.quantization && quantizes(options)) {
     warnings.emplace_back("the source is quantized already, so its weights are rounded twice");
   }
+  if (source.is_text_half) warnings.emplace_back(text_half_warning);
   if (!writes_gguf(options)) {
     if (const Index window = source.config.window; options.bits != 0 && window > 0 && window < source.config.context) {
       warnings.push_back(
@@ -99,12 +125,7 @@ QUERN_INLINE std::vector<std::string> convert_warnings(const ConvertOptions& opt
     }
     return warnings;
   }
-  if (!tokenizer) warnings.emplace_back("the model has no tokenizer.json, so llama.cpp will take ids but no text");
-  if (tokenizer) add_gguf_tokenizer_warnings(tokenizer->pipeline(), warnings);
-  if (const Index context = gguf_context(source.config); context < source.config.context) {
-    warnings.push_back(message("llama.cpp has no sliding window for this model, so the file's context is the window's ",
-                               context, " tokens"));
-  }
+  for (std::string& warning : gguf_warnings(source.config, tokenizer)) warnings.push_back(std::move(warning));
   return warnings;
 }
 

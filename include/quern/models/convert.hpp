@@ -1,4 +1,4 @@
-// From one model's folder to another, or to a GGUF file: merged, quantized or in another type.
+// From a model's folder or GGUF file to another: merged, quantized or in another type.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,7 @@
 #include "quern/io/glob.hpp"
 #include "quern/models/gguf.hpp"
 #include "quern/models/hugging_face.hpp"
+#include "quern/models/model_change.hpp"
 #include "quern/models/quantize.hpp"
 #include "quern/text/chat_format.hpp"
 
@@ -35,6 +36,8 @@ struct ConvertOptions {
   bool calibrate = true;         ///< as in QuantizeOptions
   bool overwrite = false;        ///< replaces a model's folder at `out`; a GGUF file is always replaced
   std::function<void(Index done, Index total)> on_progress{};
+  std::optional<GgufType> gguf_type{};  ///< in place of `bits`; q4_k gives Q4_K_M
+  bool measure_change = true;           ///< after quantizing, runs the source and the result on a short text
 };
 
 /// What convert wrote.
@@ -42,11 +45,13 @@ struct ConvertResult {
   Index bytes = 0;
   double bits_per_weight = 0;
   std::vector<std::string> warnings{};
+  std::optional<ModelChange> change{};  ///< if it quantized and measured
 };
 
 namespace detail {
 
 bool writes_gguf(const ConvertOptions& options);
+bool quantizes(const ConvertOptions& options);
 void check_convert_options(const ConvertOptions& options);
 
 /// Nothing may be lost but an earlier result, and never a source.
@@ -60,8 +65,60 @@ GgufOptions gguf_options_for(const ConvertOptions& options, const std::vector<To
 /// An adapter learns to end its replies as its chat template does, but its base may stop only at the end of a text.
 std::vector<TokenId> stop_ids_of_template(const Tokenizer& tokenizer);
 
+/// None if the source's files are copied as they are.
+std::optional<Tokenizer> tokenizer_to_write(const ConvertOptions& options, const ModelSource& source);
+
+std::vector<TokenId> ids_to_compare(const ConvertOptions& options, const ModelSource& source);
+
 std::vector<std::string> convert_warnings(const ConvertOptions& options, const ModelSource& source,
                                           const std::optional<Tokenizer>& tokenizer);
+
+template <Backend B>
+Decoder<B> load_for_convert(const ConvertOptions& options, DType precision, B& backend) {
+  Decoder<B> model =
+      load_pretrained(options.model, {.precision = precision, .frozen = true, .int8_activations = false}, backend);
+  if (!options.adapter.empty()) model.attach(load_adapter(model, options.adapter));
+  return model;
+}
+
+/// Returns the bytes of the weights.
+template <Backend B>
+Index write_converted(const Decoder<B>& model, const ConvertOptions& options,
+                      const std::optional<Tokenizer>& tokenizer) {
+  const auto stop_ids =
+      !options.adapter.empty() && tokenizer ? stop_ids_of_template(*tokenizer) : std::vector<TokenId>();
+  if (writes_gguf(options)) {
+    save_gguf(model, options.out, tokenizer, gguf_options_for(options, stop_ids));
+    return InputFile(options.out).size();
+  }
+  SaveOptions how{.dtype = options.dtype,
+                  .dequantize = options.dtype && options.bits == 0,
+                  .stop_ids = stop_ids,
+                  .on_progress = options.on_progress};
+  if (options.bits != 0) {
+    const QuantizeOptions wanted{options.bits, options.embedding_bits, options.group, options.scheme,
+                                 options.calibrate};
+    how.quantization = choose_quantization(model, wanted, options.dtype.value_or(model.source()->dtype));
+  }
+  replace_folder(options.out, [&](const auto& folder) { save_pretrained(model, folder, tokenizer, how); });
+  Index bytes = 0;
+  for (const auto& file : entries_matching(options.out, "*.safetensors")) bytes += InputFile(file).size();
+  return bytes;
+}
+
+/// The two models take turns in memory.
+template <Backend B>
+ModelChange measure_change(const ConvertOptions& options, const ModelSource& source, std::span<const TokenId> ids,
+                           B& backend) {
+  const auto logits_of = [&](const Decoder<B>& model) {
+    return Op<B>(backend).cast(model.logits(ids), DType::f32).to_vector();
+  };
+  // Activations in 16 bits would add about as much as weights in 8, so they are used only where f32 takes gigabytes.
+  const DType precision = source.config.weights() <= 1e9 ? DType::f32 : exact_precision(source);
+  const std::vector<float> original = logits_of(load_for_convert(options, precision, backend));
+  return compare_logits(original, logits_of(load_pretrained(options.out, {.frozen = true}, backend)),
+                        source.config.vocab);
+}
 
 }  // namespace detail
 
@@ -72,35 +129,13 @@ ConvertResult convert(const ConvertOptions& options, B& backend = default_backen
   detail::check_convert_options(options);
   const ModelSource source = read_model_source(options.model);
   detail::check_destination(options);
-  const bool gguf = detail::writes_gguf(options), merges = !options.adapter.empty();
-  const bool own_tokenizer = merges && detail::path_exists(options.adapter / "tokenizer.json");
-  std::optional<Tokenizer> tokenizer;
-  if (own_tokenizer || (gguf && source.tokenizer_files.contains("tokenizer.json"))) {
-    tokenizer = Tokenizer::load(own_tokenizer ? options.adapter : options.model);
-  }
-  Decoder<B> model = load_pretrained(options.model, {.precision = source.dtype, .frozen = true}, backend);
-  if (merges) model.attach(load_adapter(model, options.adapter));
-
+  const std::optional<Tokenizer> tokenizer = detail::tokenizer_to_write(options, source);
   ConvertResult result{.warnings = detail::convert_warnings(options, source, tokenizer)};
-  const auto stop_ids = merges && tokenizer ? detail::stop_ids_of_template(*tokenizer) : std::vector<TokenId>();
-  if (gguf) {
-    save_gguf(model, options.out, tokenizer, detail::gguf_options_for(options, stop_ids));
-    result.bytes = detail::InputFile(options.out).size();
-  } else {
-    SaveOptions how{
-        .dtype = options.dtype, .dequantize = options.dtype && options.bits == 0, .on_progress = options.on_progress};
-    how.stop_ids = stop_ids;
-    if (options.bits != 0) {
-      const QuantizeOptions wanted{options.bits, options.embedding_bits, options.group, options.scheme,
-                                   options.calibrate};
-      how.quantization = detail::choose_quantization(model, wanted, options.dtype.value_or(source.dtype));
-    }
-    detail::replace_folder(options.out, [&](const auto& folder) { save_pretrained(model, folder, tokenizer, how); });
-    for (const auto& file : detail::entries_matching(options.out, "*.safetensors")) {
-      result.bytes += detail::InputFile(file).size();
-    }
-  }
-  result.bits_per_weight = 8 * static_cast<double>(result.bytes) / model.config().weights();
+  result.bytes = detail::write_converted(detail::load_for_convert(options, detail::exact_precision(source), backend),
+                                         options, tokenizer);
+  result.bits_per_weight = 8 * static_cast<double>(result.bytes) / source.config.weights();
+  if (options.measure_change && detail::quantizes(options))
+    result.change = detail::measure_change(options, source, detail::ids_to_compare(options, source), backend);
   return result;
 }
 

@@ -1,21 +1,21 @@
-// The decoder: one stack of pre-norm attention and feed-forward layers, which a table turns into each family.
+// The decoder: the model that an Architecture describes, for training and for generation.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
+#include "quern/models/decoder_layer.hpp"
 #include "quern/models/model.hpp"
 #include "quern/models/model_source.hpp"
 #include "quern/models/scored_tokens.hpp"
-#include "quern/nn/attention.hpp"
 #include "quern/nn/module.hpp"
+#include "quern/nn/rotary.hpp"
 
 namespace quern {
 
@@ -24,15 +24,18 @@ namespace quern {
 template <Backend B>
 class Decoder : public Module<B> {
  public:
-  explicit Decoder(const DecoderConfig& config, ModelOptions<B> options = {}, B& backend = default_backend<B>(),
+  /// Without options, a program does not compile the kernels for int8 and for quantized weights.
+  explicit Decoder(const DecoderConfig& config);
+  explicit Decoder(const DecoderConfig& config, ModelOptions<B> options, B& backend = default_backend<B>(),
                    std::shared_ptr<const ModelSource> source = {});
 
   const DecoderConfig& config() const { return config_; }
+  const Architecture& architecture() const { return *architecture_; }
   Index vocab() const { return config_.vocab; }
   Index context() const { return config_.context; }
-  /// The folder that it was loaded from; null if it was not.
+  /// The folder or file that it was loaded from; null if it was not.
   const ModelSource* source() const { return source_.get(); }
-  /// The ids that end a text, according to that folder.
+  /// The ids that end a text, according to that source.
   std::vector<TokenId> stop_ids() const { return source_ ? source_->stop_ids : std::vector<TokenId>(); }
 
   /// Has this copy keep only each layer's input for the backward pass, at the cost of one more forward pass.
@@ -49,74 +52,47 @@ class Decoder : public Module<B> {
   /// The logits [vocab] after the last id.
   Tensor<B> next_logits(std::span<const TokenId> ids) const;
 
-  std::vector<CacheLayer> cache_layers() const {
-    std::vector<CacheLayer> layers;
-    layers.reserve(blocks_.size());
-    for (const auto& block : blocks_) layers.push_back(block->attention.cache_layer());
-    return layers;
+  std::vector<CacheLayer> cache_layers() const;
+
+  /// Whether what a cache took for a sequence of `before` tokens can serve one of `now`. That is not always so where
+  /// RoPE's frequencies depend on the length.
+  bool cache_holds(Index before, Index now) const {
+    return std::ranges::all_of(rotaries_,
+                               [&](const Rotary<B>& rotary) { return rotary.spec().keys_hold(before, now); });
   }
 
   /// Adds a pass's tokens to its cache, and gives the logits [outputs, vocab], which are undefined if it wants none.
   Tensor<B> logits(const CachedPass<B>& pass) const;
 
  private:
-  using Norm = std::function<Tensor<B>(const Tensor<B>& x)>;
-  using FeedForward = std::function<Tensor<B>(const Tensor<B>& x, Tensor<B> residual)>;
+  using Layouts = std::vector<SequenceLayout<B>>;
 
-  struct Block {
-    /// With `wanted`, the result has only those rows, and the others are dropped as soon as attention has seen them.
-    Tensor<B> operator()(Tensor<B> x, const SequenceLayout<B>& layout, const Tensor<B>& wanted) const {
-      Tensor<B> mixed = attention.attend(attention_norm(x), layout);
-      if (wanted) {
-        for (Tensor<B>* rows : {&x, &mixed}) *rows = Op<B>(wanted.backend()).embedding(*rows, wanted);
-      }
-      x = attention.output(mixed, std::move(x));
-      const Tensor<B> normed = feed_forward_norm(x);
-      return feed_forward(normed, std::move(x));
-    }
-
-    Norm attention_norm;
-    SelfAttention<B> attention;
-    Norm feed_forward_norm;
-    FeedForward feed_forward;
+  struct Layer {
+    std::shared_ptr<const detail::DecoderLayer<B>> compute;
+    std::size_t layout;  // 0 for the one with no angles, or else 1 + its place among the rotaries
   };
 
-  const detail::FamilyTraits& traits() const { return detail::traits_of(config_.family); }
+  WeightMatrix<B> make_embedding(std::string_view name, Index rows, const MatrixOptions& how = {});
+  std::vector<Layer> make_layers();
+  void finish();
 
-  Norm make_norm(const std::string& name) {
-    if (traits().layer_norm) return LayerNorm<B>(this->make(), name, config_.width, config_.norm_eps);
-    return RmsNorm<B>(this->make(), name, config_.width, config_.norm_eps);
+  /// A layout with no angles, and then one for each of the rotaries.
+  Layouts with_angles(const SequenceLayout<B>& plain, const Tensor<B>& positions, std::span<const Index> lengths) const;
+
+  /// The first layer's input, for positions [sequences or 1, length].
+  Tensor<B> embed(const Tensor<B>& ids, const Tensor<B>& positions) const;
+
+  /// What the head multiplies: the `wanted` rows of [sequences * length, width], or all of them. `longest` is the
+  /// length that RoPE is scaled for.
+  Tensor<B> final_states(const Batch& batch, const Tensor<B>& wanted, Index longest) const;
+
+  Tensor<B> before_head(const Tensor<B>& x) const {
+    const double scale = architecture().head.scale;
+    return scale == 1 ? norm_(x) : op_.multiply(norm_(x), scale);
   }
 
-  FeedForward make_feed_forward(const std::string& name, double output_gain) {
-    const FeedForwardOptions options{output_gain, config_.feed_forward_bias || traits().other_biases};
-    if (traits().gated) return GatedFeedForward<B>(this->make(), name, config_.width, config_.ffn, options);
-    return GeluFeedForward<B>(this->make(), name, config_.width, config_.ffn, options);
-  }
-
-  std::vector<std::shared_ptr<const Block>> make_blocks() {
-    // All the branches together start with a small share of the residual stream, whatever their number.
-    const double output_gain = 0.1 / std::sqrt(2 * config_.layers);
-    AttentionConfig attention{.width = config_.width,
-                              .heads = config_.heads,
-                              .kv_heads = config_.kv_heads,
-                              .head_size = config_.head_size,
-                              .input_bias = config_.attention_bias || traits().input_bias,
-                              .output_bias = config_.attention_bias || traits().other_biases,
-                              .fused = traits().fused_attention,
-                              .output_gain = output_gain};
-    if (traits().head_norm) attention.head_norm_eps = config_.norm_eps;
-    const detail::LayerNames& names = traits().names;
-    std::vector<std::shared_ptr<const Block>> blocks;
-    for (Index layer = 0; layer < config_.layers; ++layer) {
-      const std::string name = names.layers + std::to_string(layer);
-      attention.window = config_.window_of(layer);
-      attention.cache_layer = layer;
-      blocks.push_back(std::make_shared<const Block>(Block{
-          make_norm(name + names.attention_norm), SelfAttention<B>(this->make(), name + names.attention, attention),
-          make_norm(name + names.feed_forward_norm), make_feed_forward(name + ".mlp", output_gain)}));
-    }
-    return blocks;
+  Tensor<B> head_logits(const Tensor<B>& states) const {
+    return detail::capped(head_.multiply(states), architecture().head.cap);
   }
 
   Batch batch_of(std::span<const TokenId> ids) const {
@@ -125,66 +101,125 @@ class Decoder : public Module<B> {
     return {1, std::ssize(ids), {ids.begin(), ids.end()}};
   }
 
-  /// The first layer's input. The positions, [sequences or 1, length], go into it or into the layout's angles.
-  Tensor<B> embed(const Tensor<B>& ids, const Tensor<B>& positions, SequenceLayout<B>& layout) const {
-    if (!positions_) {
-      layout.angles = op_.rope_angles(positions, frequencies_);
-      return embedding_.rows(ids);
-    }
-    const Tensor<B> tokens = embedding_.rows(op_.reshape(ids, {layout.sequences, layout.length}));
-    return op_.reshape(op_.add(tokens, positions_->rows(positions)), {ids.size(), config_.width});
-  }
-
-  /// The `wanted` rows of [sequences * length, width], or all of them.
-  Tensor<B> final_states(const Batch& batch, const Tensor<B>& wanted) const {
-    const bool packed = !batch.positions.empty();
-    const Index longest = packed ? Index{std::ranges::max(batch.positions)} + 1 : batch.length;
-    detail::require(!positions_ || longest <= context(), "the model has learned ", context(),
-                    " positions, so it cannot read a sequence of ", longest);
-    SequenceLayout<B> layout{batch.rows, batch.length};
-    if (packed) layout.document_positions = op_.upload(batch.positions, {batch.rows, batch.length});
-    const Tensor<B> ids = op_.upload(batch.inputs, {std::ssize(batch.inputs)});
-    Tensor<B> x = embed(ids, packed ? layout.document_positions : op_.iota({1, batch.length}, 1), layout);
-    for (const auto& block : blocks_) {
-      const auto layer = [block, layout, rows = block == blocks_.back() ? wanted : Tensor<B>()](Tensor<B> input) {
-        return (*block)(std::move(input), layout, rows);
-      };
-      x = recompute_ ? recomputed(x, layer) : layer(std::move(x));
-    }
-    return norm_(x);
+  static Index longest_in(const Batch& batch) {
+    return batch.positions.empty() ? batch.length : Index{std::ranges::max(batch.positions)} + 1;
   }
 
   DecoderConfig config_;
   std::shared_ptr<const ModelSource> source_;
-  Op<B> op_;
-  WeightMatrix<B> embedding_;
-  std::vector<std::shared_ptr<const Block>> blocks_;
-  Norm norm_;
-  WeightMatrix<B> head_;
-  std::optional<WeightMatrix<B>> positions_;
-  Tensor<B> frequencies_;
+  std::shared_ptr<const Architecture> architecture_ = std::make_shared<const Architecture>(config_.architecture());
+  Op<B> op_{this->backend()};
+  std::vector<Rotary<B>> rotaries_;
   bool recompute_ = false;
+
+  // In the order of Architecture::tensors.
+  WeightMatrix<B> embedding_ = make_embedding(architecture().embedding.name, vocab());
+  std::optional<Norm<B>> embedding_norm_ =
+      detail::make_norm(this->make(), architecture().base_name, config_.width, architecture().embedding.norm);
+  std::vector<Layer> layers_ = make_layers();
+  Norm<B> norm_{this->make(), detail::dotted(architecture().base_name, architecture().head.norm.name), config_.width,
+                architecture().head.norm};
+  WeightMatrix<B> head_ = embedding_;
+  std::optional<WeightMatrix<B>> positions_;
 };
+
+template <Backend B>
+Decoder<B>::Decoder(const DecoderConfig& config) : config_(config.resolved()) {
+  finish();
+}
 
 template <Backend B>
 Decoder<B>::Decoder(const DecoderConfig& config, ModelOptions<B> options, B& backend,
                     std::shared_ptr<const ModelSource> source)
-    : Module<B>(std::move(options), backend),
-      config_(config.resolved()),
-      source_(std::move(source)),
-      op_(backend),
-      embedding_(this->make().matrix(traits().names.embedding, Role::embedding, {config_.vocab, config_.width})),
-      blocks_(make_blocks()),
-      norm_(make_norm(traits().names.final_norm)),
-      head_(config_.tie_embeddings ? embedding_ : this->make().matrix("lm_head", Role::head, embedding_.shape())) {
-  if (traits().learned_positions()) {
-    positions_ = this->make().matrix(traits().names.positions, Role::embedding, {config_.context, config_.width},
-                                     {.keeps_floats = true});
-  } else {
-    const auto frequencies = rope_frequencies(config_.head_size, config_.rope_theta, config_.rope_scaling);
-    frequencies_ = op_.cast(op_.upload(frequencies, {std::ssize(frequencies)}), accumulator_of(this->precision()));
+    : Module<B>(std::move(options), backend), config_(config.resolved()), source_(std::move(source)) {
+  finish();
+}
+
+template <Backend B>
+WeightMatrix<B> Decoder<B>::make_embedding(std::string_view name, Index rows, const MatrixOptions& how) {
+  return this->make().matrix(detail::dotted(architecture().base_name, name), Role::embedding, {rows, config_.width},
+                             how);
+}
+
+template <Backend B>
+auto Decoder<B>::make_layers() -> std::vector<Layer> {
+  const auto layout_for = [&](const std::optional<RopeSpec>& rope) -> std::size_t {
+    if (!rope) return 0;
+    const std::size_t place = std::ranges::find(rotaries_, *rope, &Rotary<B>::spec) - rotaries_.begin();
+    if (place == rotaries_.size()) rotaries_.emplace_back(op_, *rope, this->precision());
+    return 1 + place;
+  };
+  std::vector<Layer> layers;
+  for (const LayerSpec& spec : architecture().layers) {
+    const Index number = std::ssize(layers);
+    const auto* attention = std::get_if<AttentionSpec>(&spec.mixer);
+    layers.push_back({std::make_shared<const detail::DecoderLayer<B>>(this->make(), architecture().layer_name(number),
+                                                                      config_.width, spec, number),
+                      attention != nullptr ? layout_for(attention->rope) : 0});
   }
+  return layers;
+}
+
+template <Backend B>
+void Decoder<B>::finish() {
+  const EmbeddingSpec& embedding = architecture().embedding;
+  if (!architecture().head.tied)
+    head_ = this->make().matrix(std::string(Architecture::head_name), Role::head, embedding_.shape());
+  if (embedding.positions > 0)
+    positions_ = make_embedding(embedding.positions_name, embedding.positions, {.keeps_floats = true});
   this->make().close();
+}
+
+template <Backend B>
+std::vector<CacheLayer> Decoder<B>::cache_layers() const {
+  std::vector<CacheLayer> states;
+  states.reserve(layers_.size());
+  for (const Layer& layer : layers_) states.push_back(layer.compute->cache_layer());
+  return states;
+}
+
+template <Backend B>
+auto Decoder<B>::with_angles(const SequenceLayout<B>& plain, const Tensor<B>& positions,
+                             std::span<const Index> lengths) const -> Layouts {
+  Layouts layouts{plain};
+  for (const Rotary<B>& rotary : rotaries_) {
+    SequenceLayout<B>& layout = layouts.emplace_back(plain);
+    layout.angles = rotary.key_angles(positions, lengths);
+    layout.query_angles = rotary.query_angles(positions, layout.angles);
+  }
+  return layouts;
+}
+
+template <Backend B>
+Tensor<B> Decoder<B>::embed(const Tensor<B>& ids, const Tensor<B>& positions) const {
+  Tensor<B> x = embedding_.rows(ids);
+  if (const double scale = architecture().embedding.scale; scale != 1) x = op_.multiply(std::move(x), scale);
+  if (positions_) {
+    const Index length = positions.shape()[1];
+    x = op_.reshape(std::move(x), {length > 0 ? ids.size() / length : positions.shape()[0], length, config_.width});
+    x = op_.reshape(op_.add(x, positions_->rows(positions)), {ids.size(), config_.width});
+  }
+  return embedding_norm_ ? (*embedding_norm_)(x) : x;
+}
+
+template <Backend B>
+Tensor<B> Decoder<B>::final_states(const Batch& batch, const Tensor<B>& wanted, Index longest) const {
+  detail::require(!positions_ || longest_in(batch) <= context(), "the model has learned ", context(),
+                  " positions, so it cannot read a sequence of ", longest_in(batch));
+  SequenceLayout<B> plain{batch.rows, batch.length};
+  if (!batch.positions.empty()) plain.document_positions = op_.upload(batch.positions, {batch.rows, batch.length});
+  const Tensor<B> ids = op_.upload(batch.inputs, {std::ssize(batch.inputs)});
+  const Tensor<B> positions = plain.document_positions ? plain.document_positions : op_.iota({1, batch.length}, 1);
+  const Layouts layouts = with_angles(plain, positions, {&longest, 1});
+  Tensor<B> x = embed(ids, positions);
+  for (const Layer& layer : layers_) {
+    const auto run = [compute = layer.compute, layout = layouts[layer.layout],
+                      rows = &layer == &layers_.back() ? wanted : Tensor<B>()](Tensor<B> input) {
+      return (*compute)(std::move(input), layout, rows);
+    };
+    x = recompute_ ? recomputed(x, run) : run(std::move(x));
+  }
+  return before_head(x);
 }
 
 template <Backend B>
@@ -193,36 +228,51 @@ Loss<B> Decoder<B>::loss(const Batch& padded) const {
   const Batch batch = detail::without_padding<B>(padded);
   const detail::ScoredTokens<B> scored(batch);
   const auto list = [&](const auto& values) { return op_.upload(values, {std::ssize(values)}); };
-  const Tensor<B> states = final_states(batch, scored.rows.empty() ? Tensor<B>() : list(scored.rows));
-  return {cross_entropy(head_, states, list(scored.labels)), batch.supervised()};
+  // As in transformers, the batch's longest sequence, padding included, sets the frequencies for all.
+  const Tensor<B> states =
+      final_states(batch, scored.rows.empty() ? Tensor<B>() : list(scored.rows), longest_in(padded));
+  return {cross_entropy(head_, states, list(scored.labels), architecture().head.cap), batch.supervised()};
 }
 
 template <Backend B>
 Tensor<B> Decoder<B>::logits(std::span<const TokenId> ids) const {
-  return head_.multiply(final_states(batch_of(ids), {}));
+  return head_logits(final_states(batch_of(ids), {}, std::ssize(ids)));
 }
 
 template <Backend B>
 Tensor<B> Decoder<B>::next_logits(std::span<const TokenId> ids) const {
   const Batch batch = batch_of(ids);
   const Tensor<B> last = op_.upload({static_cast<std::int32_t>(batch.length - 1)}, {1});
-  return op_.reshape(head_.multiply(final_states(batch, last)), {vocab()});
+  return op_.reshape(head_logits(final_states(batch, last, batch.length)), {vocab()});
 }
 
 template <Backend B>
 Tensor<B> Decoder<B>::logits(const CachedPass<B>& pass) const {
   pass.check(vocab(), positions_ ? context() : 0);
   const NoGradients no_gradients(this->backend());
-  SequenceLayout<B> layout{.sequences = pass.sequences(), .length = pass.length(), .cache = &pass};
-  Tensor<B> x = embed(pass.ids(), pass.positions(), layout);
-  for (const auto& block : std::span(blocks_).first(blocks_.size() - 1)) x = (*block)(std::move(x), layout, {});
-  const Block& last = *blocks_.back();
+  const Layouts layouts = with_angles({.sequences = pass.sequences(), .length = pass.length(), .cache = &pass},
+                                      pass.positions(), pass.whole_lengths());
+  Tensor<B> x = embed(pass.ids(), pass.positions());
+  for (const Layer& layer : std::span(layers_).first(layers_.size() - 1))
+    x = (*layer.compute)(std::move(x), layouts[layer.layout], {});
+  const Layer& last = layers_.back();
   if (!pass.outputs()) {
-    last.attention.remember(last.attention_norm(x), layout);
+    last.compute->remember(x, layouts[last.layout]);
     return {};
   }
   const bool every_row = pass.outputs().size() == pass.ids().size();
-  return head_.multiply(norm_(last(std::move(x), layout, every_row ? Tensor<B>() : pass.outputs())));
+  const Tensor<B> wanted = every_row ? Tensor<B>() : pass.outputs();
+  return head_logits(before_head((*last.compute)(std::move(x), layouts[last.layout], wanted)));
 }
 
+namespace detail {
+
+/// The floats that one of the architecture's tensors stands for, with any adapter's update added.
+template <Backend B>
+Tensor<B> dense_weights(const Decoder<B>& model, const TensorSpec& tensor) {
+  if (tensor.columns > 0) return model.find_matrix(tensor.layer())->dense();
+  return std::ranges::find(model.parameters(), tensor.name, &Parameter<B>::name)->master();
+}
+
+}  // namespace detail
 }  // namespace quern

@@ -7,92 +7,154 @@
 
 #include "quern/core/compiled.hpp"
 #include "quern/models/decoder_config.hpp"
+#include "quern/models/families/lookup.hpp"
 
 namespace quern {
+namespace detail {
+
+/// Heads of the given size, or else of the smallest even size from 64 on that divides the width.
+inline Index default_heads(Index width, Index size) {
+  Index count = std::max<Index>(width / (size > 0 ? size : 64), 1);
+  while (size == 0 && count > 1 && width % (2 * count) != 0) --count;
+  return count;
+}
+
+inline bool is_positive(double value) { return value > 0 && std::isfinite(value); }
+
+inline void resolve_sizes(DecoderConfig& config, const FamilyInfo& family) {
+  constexpr Index any = std::numeric_limits<std::int32_t>::max();
+  constexpr Index widest = Index{1} << 24;
+  const auto fill = [](const char* name, Index& size, Index fallback, Index most) {
+    if (size == 0) size = fallback;
+    require(size >= 1 && size <= most, "the model's ", name, " must be from 1 to ", most, ", not ", size);
+  };
+  fill("vocabulary", config.vocab, 0, any);
+  fill("layers", config.layers, 0, most_layers);
+  fill("width", config.width, 64 * config.layers, widest);
+  fill("heads", config.heads, default_heads(config.width, config.head_size), widest);
+  fill("key and value heads", config.kv_heads, config.heads, widest);
+  require(config.heads % config.kv_heads == 0, "the model's ", config.heads,
+          " heads cannot be shared out evenly among ", config.kv_heads, " key and value heads");
+  require(config.head_size != 0 || config.width % config.heads == 0, "the model's width of ", config.width,
+          " is not a multiple of its ", config.heads, " heads");
+  fill("head size", config.head_size, config.width / config.heads, widest);
+  fill("feed-forward size", config.ffn, family.gated ? round_up(8 * config.width / 3, 64) : 4 * config.width, any);
+  fill("context", config.context, 0, any);
+  if (config.window != 0) fill("window", config.window, 0, any);
+  require(is_positive(config.norm_eps), "the model's norm_eps must be positive, not ", config.norm_eps);
+  for (const Index layer : config.full_attention_layers)
+    require(layer >= 0 && layer < config.layers, "the model has no layer ", layer, " to give full attention");
+  for (const Index layer : config.unrotated_layers)
+    require(layer >= 0 && layer < config.layers, "the model has no layer ", layer, " to leave without RoPE");
+}
+
+inline void check_rope(double theta, const std::optional<RopeScaling>& scaling, Index size, Index context) {
+  require(is_positive(theta), "the model's rope_theta must be positive, not ", theta);
+  if (!scaling) return;
+  require(is_positive(scaling->factor) && is_positive(scaling->magnitude) && is_positive(scaling->low_turns) &&
+              is_positive(scaling->high_turns - scaling->low_turns) && scaling->original_context > 0,
+          "the model's RoPE scaling needs positive settings, and a high frequency factor above the low one");
+  require(scaling->kind != RopeScalingKind::yarn || theta > 1, "YaRN needs a rope_theta above 1");
+  require(scaling->kind != RopeScalingKind::dynamic || scaling->original_context == context,
+          "dynamic RoPE scaling starts at the model's context of ", context, ", not at ", scaling->original_context);
+  const Index wanted = scaling->kind == RopeScalingKind::longrope ? size / 2 : 0;
+  for (const std::vector<float>* divisors : {&scaling->short_divisors, &scaling->long_divisors}) {
+    require(std::ssize(*divisors) == wanted && std::ranges::all_of(*divisors, is_positive),
+            "the model's RoPE scaling needs ", wanted, " positive short and long factors");
+  }
+}
+
+inline void resolve_rope(DecoderConfig& config, const FamilyInfo& family) {
+  if (config.rotary_size == config.head_size) config.rotary_size = 0;
+  const Index size = config.rotary_size == 0 ? config.head_size : config.rotary_size;
+  require(config.rotary_size >= 0 && size <= config.head_size && config.rotary_size % 2 == 0, "RoPE cannot rotate ",
+          size, " elements of a head of ", config.head_size);
+  require(size % 2 == 0 || !family.has(Has::rope), "rotary positions need an even head size, but a width of ",
+          config.width, " with ", config.heads, " heads has ", config.head_size);
+  check_rope(config.rope_theta, config.rope_scaling, size, config.context);
+  if (!family.has(Has::window_rope)) return;
+  if (config.window == 0) {
+    config.window_rope_theta = 0;
+    config.window_rope_scaling.reset();
+    return;
+  }
+  if (config.window_rope_theta == 0) config.window_rope_theta = config.rope_theta;
+  check_rope(config.window_rope_theta, config.window_rope_scaling, size, config.context);
+}
+
+inline void check_options(const DecoderConfig& config, const FamilyInfo& family) {
+  const auto needs = [&](unsigned option, bool used, const char* what) {
+    family.refuse(used && !family.has(option), what);
+  };
+  needs(Has::window, config.window > 0, "a window");
+  needs(Has::full_attention_layers, !config.full_attention_layers.empty(), "full_attention_layers");
+  needs(Has::attention_bias, config.attention_bias, "attention_bias");
+  needs(Has::feed_forward_bias, config.feed_forward_bias, "feed_forward_bias");
+  needs(Has::rope, config.rope_scaling.has_value(), "RoPE scaling");
+  needs(Has::partial_rope, config.rotary_size != 0, "RoPE on a part of each head");
+  needs(Has::window_rope, config.window_rope_theta != 0 || config.window_rope_scaling, "another RoPE in its windows");
+  needs(Has::unrotated_layers, !config.unrotated_layers.empty(), "unrotated_layers");
+}
+
+inline void resolve_settings(DecoderConfig& config, const FamilyInfo& family) {
+  for (const FamilySetting& setting : family.settings) {
+    const double value = config.settings.fill(setting.key, setting.absent);
+    require(is_positive(value) || (value == 0 && setting.may_be_off), "the model's ", setting.key,
+            " must be positive, not ", value);
+  }
+  for (const auto& [key, value] : config.settings)
+    family.refuse(std::ranges::count(family.settings, key, &FamilySetting::key) == 0, key.c_str());
+}
+
+}  // namespace detail
+
+QUERN_INLINE ModelFamily family_named(std::string_view name) {
+  const std::optional<ModelFamily> found = detail::find_family(name);
+  if (!found) detail::fail("there is no family named \"", name, "\"; quern has ", detail::listed_families());
+  return *found;
+}
+
+QUERN_INLINE std::string_view name_of(ModelFamily family) { return detail::info_of(family).name; }
+
+QUERN_INLINE std::vector<std::string> family_names() {
+  std::vector<std::string> names;
+  for (const detail::FamilyInfo* family : detail::family_infos) names.emplace_back(family->name);
+  return names;
+}
 
 QUERN_INLINE Index DecoderConfig::window_of(Index layer) const {
   return std::count(full_attention_layers.begin(), full_attention_layers.end(), layer) > 0 ? 0 : window;
 }
 
 QUERN_INLINE DecoderConfig DecoderConfig::resolved() const {
-  constexpr Index any = std::numeric_limits<std::int32_t>::max();
-  constexpr Index widest = Index{1} << 24;
-  const auto sized = [](const char* name, Index given, Index fallback, Index most) {
-    const Index size = given == 0 ? fallback : given;
-    detail::require(size >= 1 && size <= most, "the model's ", name, " must be from 1 to ", most, ", not ", size);
-    return size;
-  };
-  const detail::FamilyTraits& traits = detail::traits_of(family);
+  const detail::FamilyInfo& info = detail::info_of(family);
   DecoderConfig config = *this;
-  config.vocab = sized("vocabulary", vocab, 0, any);
-  config.layers = sized("layers", layers, 0, detail::most_layers);
-  config.width = sized("width", width, 64 * layers, widest);
-  config.heads = sized("heads", heads, default_heads(config.width, head_size), widest);
-  config.kv_heads = sized("key and value heads", kv_heads, config.heads, widest);
-  detail::require(config.heads % config.kv_heads == 0, "the model's ", config.heads,
-                  " heads cannot be shared out evenly among ", config.kv_heads, " key and value heads");
-  detail::require(head_size != 0 || config.width % config.heads == 0, "the model's width of ", config.width,
-                  " is not a multiple of its ", config.heads, " heads");
-  config.head_size = sized("head size", head_size, config.width / config.heads, widest);
-  detail::require(config.head_size % 2 == 0 || traits.learned_positions(),
-                  "rotary positions need an even head size, but a width of ", config.width, " with ", config.heads,
-                  " heads has ", config.head_size);
-  config.ffn = sized("feed-forward size", ffn,
-                     traits.gated ? detail::round_up(8 * config.width / 3, 64) : 4 * config.width, any);
-  config.context = sized("context", context, 0, any);
-  if (window != 0) sized("window", window, 0, any);
-  detail::require(rope_theta > 0 && std::isfinite(rope_theta), "the model's rope_theta must be positive, not ",
-                  rope_theta);
-  detail::require(norm_eps > 0 && std::isfinite(norm_eps), "the model's norm_eps must be positive, not ", norm_eps);
-  if (rope_scaling) {
-    const auto [factor, low, high, original] = *rope_scaling;
-    detail::require(factor > 0 && low > 0 && high > low && std::isfinite(factor + high) && original > 0,
-                    "the model's RoPE scaling needs positive settings, and a high frequency factor above the low one");
-  }
-  for (const Index layer : full_attention_layers) {
-    detail::require(layer >= 0 && layer < layers, "the model has no layer ", layer, " to give full attention");
-  }
-  config.check_family();
+  if (activation == info.activation) config.activation.reset();
+  detail::resolve_sizes(config, info);
+  detail::resolve_rope(config, info);
+  detail::check_options(config, info);
+  detail::visit_family(family, [&](auto definition) { definition.complete(config); });
+  detail::resolve_settings(config, info);
   return config;
 }
 
+QUERN_INLINE DecoderConfig DecoderConfig::usual() const {
+  DecoderConfig config = resolved();
+  detail::visit_family(family, [&](auto definition) { definition.make_usual(config); });
+  return config.resolved();
+}
+
+QUERN_INLINE Architecture DecoderConfig::architecture() const {
+  const DecoderConfig config = resolved();
+  Architecture model = detail::llama_architecture(config, detail::info_of(family));
+  detail::visit_family(family, [&](auto definition) { definition.describe(config, model); });
+  return model;
+}
+
 QUERN_INLINE double DecoderConfig::weights() const {
-  const DecoderConfig c = resolved();
-  const detail::FamilyTraits& traits = detail::traits_of(family);
-  const Index norm = traits.layer_norm ? 2 : 1;
-  const Index projected = (c.heads + 2 * c.kv_heads) * c.head_size;
-  const Index hidden = (traits.gated ? 2 : 1) * c.ffn;
-  const auto rows = static_cast<double>(projected + c.heads * c.head_size + hidden + c.ffn + 2 * norm);
-  const auto rest = static_cast<double>(
-      (attention_bias || traits.input_bias ? projected : 0) + (attention_bias || traits.other_biases ? c.width : 0) +
-      (feed_forward_bias || traits.other_biases ? hidden + c.width : 0) + (traits.head_norm ? 2 * c.head_size : 0));
-  const auto outer_rows =
-      static_cast<double>((tie_embeddings ? 1 : 2) * c.vocab + norm + (traits.learned_positions() ? context : 0));
-  const auto wide = static_cast<double>(c.width);
-  return static_cast<double>(c.layers) * (wide * rows + rest) + wide * outer_rows;
-}
-
-QUERN_INLINE void DecoderConfig::check_family() const {
-  const auto refuse = [&](bool used, const char* what) {
-    detail::require(!used, "a ", detail::traits_of(family).type, " model cannot have ", what);
-  };
-  const bool qwen = family == ModelFamily::qwen2 || family == ModelFamily::qwen3;
-  refuse(!qwen && !full_attention_layers.empty(), "full_attention_layers");
-  refuse(family != ModelFamily::llama && family != ModelFamily::qwen3 && attention_bias, "attention_bias");
-  refuse(family != ModelFamily::llama && feed_forward_bias, "feed_forward_bias");
-  refuse(family == ModelFamily::llama && window > 0 && (attention_bias || feed_forward_bias),
-         "both biases and a window");
-  if (family != ModelFamily::gpt2) return;
-  refuse(window > 0, "a window");
-  refuse(rope_scaling.has_value(), "RoPE scaling");
-  refuse(kv_heads != heads, "fewer key and value heads than heads");
-  refuse(heads * head_size != width, "a head size other than width / heads");
-}
-
-QUERN_INLINE Index DecoderConfig::default_heads(Index model_width, Index size) {
-  Index count = std::max<Index>(model_width / (size > 0 ? size : 64), 1);
-  while (size == 0 && count > 1 && model_width % (2 * count) != 0) --count;
-  return count;
+  double total = 0;
+  for (const TensorSpec& tensor : architecture().tensors()) total += tensor.size();
+  return total;
 }
 
 }  // namespace quern

@@ -1,4 +1,4 @@
-// What is known of a Hugging Face folder without its weights.
+// What is known of a Hugging Face folder, or a GGUF file, without its weights.
 #pragma once
 
 #include <filesystem>
@@ -16,18 +16,27 @@ namespace quern {
 
 /// Where a model came from. The model keeps it, so that saving loses nothing that quern does not use.
 struct ModelSource {
-  std::filesystem::path folder{};
+  std::filesystem::path folder{};  ///< or the GGUF file
   DecoderConfig config{};
-  DType dtype = DType::f32;                          ///< of the stored floats
-  std::optional<QuantizationFormat> quantization{};  ///< the bits and group that config.json names
-  std::vector<TokenId> stop_ids{};                   ///< from generation_config.json, or else config.json
-  std::string fingerprint{};                         ///< of the settings, and each tensor's start and end
+  DType dtype = DType::f32;  ///< of the stored floats
+  std::optional<QuantizationFormat>
+      quantization{};               ///< config.json's bits and group, or about the mean bits of a GGUF file
+  std::vector<TokenId> stop_ids{};  ///< from generation_config.json, or else config.json
+  std::string fingerprint{};        ///< of the settings, and each tensor's start and end
   std::string config_json{}, generation_config_json{};
   std::map<std::string, MappedFile> tokenizer_files{};  ///< by name; copies, so the folder may change
   std::string checksum{};                               ///< of every weight; only load_from_source sets it
+  bool is_gguf = false;       ///< Its settings and tokenizer are then what a folder of the same model would have.
+  bool is_text_half = false;  ///< of a model that also sees images. Only this half is loaded, and saved.
 };
 
 namespace detail {
+
+inline void refuse_source_as_target(const ModelSource* source, const std::filesystem::path& target) {
+  std::error_code missing;
+  require(source == nullptr || !std::filesystem::equivalent(source->folder, target, missing), target.string(),
+          " is where the model was loaded from, which quern never changes; save it elsewhere");
+}
 
 /// Refuses a run whose folder, or whose results, would change the model that it starts from.
 inline void refuse_output_in_source(const std::filesystem::path& source, const std::filesystem::path& out) {
@@ -41,6 +50,12 @@ inline void refuse_output_in_source(const std::filesystem::path& source, const s
   require(out.empty() || !overlaps, "a run in ", out.string(), " would write into ", source.string(),
           ", the model that it starts from; choose another folder");
 }
+
+/// The smallest precision at which loading rounds nothing. A GGUF file has its vectors in f32.
+inline DType exact_precision(const ModelSource& source) { return source.is_gguf ? DType::f32 : source.dtype; }
+
+inline constexpr const char* text_half_warning =
+    "the model also sees images, but quern keeps only its text half, so the result is text only";
 
 }  // namespace detail
 }  // namespace quern

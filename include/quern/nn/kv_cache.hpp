@@ -4,22 +4,17 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "quern/data/batch.hpp"
+#include "quern/nn/specs.hpp"
 #include "quern/tensor/buckets.hpp"
 #include "quern/tensor/op.hpp"
 
 namespace quern {
-
-/// What one attention layer keeps for each token.
-struct CacheLayer {
-  Index kv_heads = 0;
-  Index head_size = 0;
-  Index window = 0;  ///< how many tokens a query sees, itself included; 0 for all
-};
 
 /// How a KvCache stores and takes tokens.
 struct KvCacheOptions {
@@ -32,6 +27,8 @@ struct CacheFeed {
   Index slot = 0;
   std::span<const TokenId> ids{};
   Index outputs = 1;  ///< after how many of the last ids the logits are wanted
+  /// How many more ids of the prompt will follow. It matters where RoPE's frequencies depend on a sequence's length.
+  Index following = 0;
 };
 
 namespace detail {
@@ -61,6 +58,8 @@ class CachedPass {
   const Tensor<B>& positions() const { return positions_; }
   /// i32 [n], rising: the rows whose logits are wanted; undefined if none is.
   const Tensor<B>& outputs() const { return outputs_; }
+  /// How long each sequence is, with the ids that follow its feed.
+  std::span<const Index> whole_lengths() const { return whole_lengths_; }
 
   /// Refuses an id outside the vocabulary and, if `positions` is not 0, a sequence longer than that.
   void check(Index vocab, Index positions = 0) const {
@@ -73,11 +72,12 @@ class CachedPass {
 
   /// Stores a layer's new keys and values, and attends over all that it holds. Heads are laid out as
   /// [sequences, length, heads, size].
-  Tensor<B> attend(Index layer, const Tensor<B>& queries, const Tensor<B>& keys, const Tensor<B>& values) const {
+  Tensor<B> attend(Index layer, const Tensor<B>& queries, const Tensor<B>& keys, const Tensor<B>& values,
+                   std::optional<double> scale = {}) const {
     const detail::LayerCache<B>& cache = store(layer, keys, values);
     return Op<B>(ids_.backend())
         .sliding_attention_batch(queries, cache.keys, cache.values,
-                                 {.window = cache.layer.window, .lengths = lengths_, .cached = true});
+                                 {.window = cache.layer.window, .lengths = lengths_, .cached = true, .scale = scale});
   }
 
   /// Only stores them, which is all that the last layer owes a pass with no outputs.
@@ -98,6 +98,7 @@ class CachedPass {
   std::span<const detail::LayerCache<B>> layers_;
   Tensor<B> ids_, positions_, outputs_;
   SequenceLengths<B> lengths_;
+  std::vector<Index> whole_lengths_;
   TokenId lowest_id_ = 0, highest_id_ = 0;
 };
 
@@ -174,8 +175,9 @@ class KvCache {
     const Index sequences = std::ssize(feeds);
     std::vector<TokenId> ids(sequences * length);
     std::vector<std::int32_t> positions(ids.size()), outputs, lengths, slots;
+    CachedPass<B> pass;
     for (Index i = 0; i < sequences; ++i) {
-      const auto& [slot, fed, wanted] = feeds[i];
+      const auto& [slot, fed, wanted, following] = feeds[i];
       const Index end = (i + 1) * length;
       const Index total = this->length(slot) + std::ssize(fed);
       std::copy_backward(fed.begin(), fed.end(), ids.begin() + end);
@@ -184,8 +186,8 @@ class KvCache {
       for (Index row = end - wanted; row < end; ++row) outputs.push_back(static_cast<std::int32_t>(row));
       lengths.push_back(static_cast<std::int32_t>(total));
       slots.push_back(static_cast<std::int32_t>(slot));
+      pass.whole_lengths_.push_back(total + following);
     }
-    CachedPass<B> pass;
     pass.lengths_ = op_.sequence_lengths(lengths, slots);
     pass.ids_ = op_.upload(ids, {sequences * length});
     pass.positions_ = op_.upload(positions, {sequences, length});
@@ -228,8 +230,9 @@ class KvCache {
     for (const CacheFeed& feed : feeds) most = std::max<Index>(most, std::ssize(feed.ids));
     detail::require(most <= options_.chunk, "cannot feed ", most, " tokens at once: the cache's chunk is ",
                     options_.chunk);
-    for (const auto& [slot, ids, outputs] : feeds) {
-      detail::require(slot >= 0 && slot < longest && length(slot) + most <= longest, "cannot feed slot ", slot);
+    for (const auto& [slot, ids, outputs, following] : feeds) {
+      detail::require(slot >= 0 && slot < longest && following >= 0 && following <= longest - length(slot) - most,
+                      "cannot feed slot ", slot);
       detail::require(!ids.empty() && outputs >= 0 && outputs <= std::ssize(ids), "cannot feed ", ids.size(),
                       " tokens for ", outputs, " outputs");
       // Padding lies before the new tokens, where it would overwrite earlier ones.

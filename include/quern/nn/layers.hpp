@@ -11,14 +11,6 @@
 
 namespace quern {
 
-/// How a Linear starts, and whether it has a bias.
-struct LinearOptions {
-  double gain = 1;  ///< At first, outputs are about so many times as large as inputs.
-  bool bias = false;
-  std::vector<Index> row_blocks{};  ///< see ParameterOptions
-  bool feeds_softmax = false;       ///< see MatrixOptions
-};
-
 /// x times a weight [outputs, inputs] transposed, plus an optional bias. It can be quantized and adapted.
 template <Backend B>
 class Linear {
@@ -29,6 +21,8 @@ class Linear {
                             {options.gain / std::sqrt(inputs), options.row_blocks, false, options.feeds_softmax})) {
     if (options.bias) bias_ = make.constant(name + ".bias", Role::bias, {outputs}, 0);
   }
+  Linear(ParameterFactory<B>& make, const std::string& parent, const LinearSpec& spec)
+      : Linear(make, detail::dotted(parent, spec.name), spec.inputs, spec.outputs, spec.options) {}
 
   /// The optional residual is added in the same pass.
   Tensor<B> operator()(const Tensor<B>& x, Tensor<B> residual = {}) const {
@@ -42,38 +36,101 @@ class Linear {
   std::optional<Parameter<B>> bias_;
 };
 
-/// Scales each row to a root mean square of 1, and then by a learned gain.
+namespace detail {
+
 template <Backend B>
-class RmsNorm {
+std::vector<Linear<B>> make_linears(ParameterFactory<B>& make, const std::string& parent,
+                                    const std::vector<LinearSpec>& specs) {
+  std::vector<Linear<B>> linears;
+  linears.reserve(specs.size());
+  for (const LinearSpec& spec : specs) linears.emplace_back(make, parent, spec);
+  return linears;
+}
+
+/// max(x, 0)^2. The tape keeps one tensor, where the composed ops would keep three.
+template <Backend B>
+Tensor<B> relu_squared(const Tensor<B>& x) {
+  const Op<B> op(x.backend());
+  const Tensor<B> positive = op.maximum(x.detached(), 0);
+  return op.record("relu_squared", positive * positive, {x}, [kept = Saved(positive)](Backward<B>& back) {
+    back.add(0, back.op.multiply(back.op.multiply(std::move(back.gradient), *kept), 2));
+  });
+}
+
+}  // namespace detail
+
+/// A norm of any NormKind, over each row.
+template <Backend B>
+class Norm {
  public:
-  RmsNorm(ParameterFactory<B>& make, const std::string& name, Index width, double eps = 1e-5)
-      : gain_(make.constant(name + ".weight", Role::gain, {width}, 1)), eps_(eps) {}
+  Norm(ParameterFactory<B>& make, const std::string& name, Index width, const NormSpec& spec)
+      : kind_(spec.kind), eps_(spec.eps) {
+    if (kind_ == NormKind::rms_without_gain) return;
+    gain_ = make.constant(name + ".weight", Role::gain, {width}, kind_ == NormKind::rms_plus_one ? 0 : 1);
+    if (kind_ == NormKind::layer) bias_ = make.constant(name + ".bias", Role::bias, {width}, 0);
+  }
 
   Tensor<B> operator()(const Tensor<B>& x) const {
-    return Op<B>(gain_.backend()).rms_norm_batch(x, gain_.value(), eps_);
+    const Op<B> op(x.backend());
+    if (!gain_) return op.rms_norm_batch(x, {}, eps_);
+    if (bias_) return op.layer_norm(x, gain_->value(), bias_->value(), eps_);
+    return op.rms_norm_batch(x, kind_ == NormKind::rms_plus_one ? gain_->value() + 1 : gain_->value(), eps_);
   }
 
  private:
-  Parameter<B> gain_;
+  std::optional<Parameter<B>> gain_, bias_;
+  NormKind kind_;
   double eps_;
+};
+
+/// Scales each row to a root mean square of 1, and then by a learned gain.
+template <Backend B>
+class RmsNorm : public Norm<B> {
+ public:
+  RmsNorm(ParameterFactory<B>& make, const std::string& name, Index width, double eps = 1e-5)
+      : Norm<B>(make, name, width, {.kind = NormKind::rms, .eps = eps}) {}
 };
 
 /// Brings each row to a mean of 0 and a variance of 1, and then applies a learned gain and bias.
 template <Backend B>
-class LayerNorm {
+class LayerNorm : public Norm<B> {
  public:
   LayerNorm(ParameterFactory<B>& make, const std::string& name, Index width, double eps = 1e-5)
-      : gain_(make.constant(name + ".weight", Role::gain, {width}, 1)),
-        bias_(make.constant(name + ".bias", Role::bias, {width}, 0)),
-        eps_(eps) {}
+      : Norm<B>(make, name, width, {.kind = NormKind::layer, .eps = eps}) {}
+};
 
-  Tensor<B> operator()(const Tensor<B>& x) const {
-    return Op<B>(gain_.backend()).layer_norm(x, gain_.value(), bias_.value(), eps_);
+/// The layer that a FeedForwardSpec describes.
+template <Backend B>
+class FeedForward {
+ public:
+  FeedForward(ParameterFactory<B>& make, const std::string& name, Index width, const FeedForwardSpec& spec)
+      : spec_(spec),
+        inputs_(detail::make_linears(make, name, spec.inputs(width))),
+        down_(make, name, spec.output(width)) {}
+
+  Tensor<B> operator()(const Tensor<B>& x, Tensor<B> residual = {}) const {
+    return down_(spec_.gated ? gated(x) : activated(inputs_[0](x)), std::move(residual));
   }
 
  private:
-  Parameter<B> gain_, bias_;
-  double eps_;
+  Tensor<B> activated(const Tensor<B>& x) const {
+    const Op<B> op(x.backend());
+    if (spec_.activation == Activation::silu) return x * op.sigmoid(x);
+    return spec_.activation == Activation::gelu_tanh ? op.gelu(x) : detail::relu_squared(x);
+  }
+
+  Tensor<B> gated(const Tensor<B>& x) const {
+    const Op<B> op(x.backend());
+    // Named, because compilers differ in the order of arguments, and the order of ops is that of the gradients' sum.
+    Tensor<B> gate = inputs_[0](x);
+    const Tensor<B> up = inputs_.size() == 2 ? inputs_[1](x) : op.slice(gate, -1, spec_.hidden, spec_.hidden);
+    if (inputs_.size() == 1) gate = op.slice(gate, -1, 0, spec_.hidden);
+    return spec_.activation == Activation::silu ? op.swiglu(gate, up) : op.multiply(activated(gate), up);
+  }
+
+  FeedForwardSpec spec_;
+  std::vector<Linear<B>> inputs_;
+  Linear<B> down_;
 };
 
 /// The gain of a feed-forward layer's last Linear, and whether each has a bias.
@@ -84,39 +141,28 @@ struct FeedForwardOptions {
 
 /// Llama's: down(silu(gate(x)) * up(x)).
 template <Backend B>
-class GatedFeedForward {
+class GatedFeedForward : public FeedForward<B> {
  public:
   GatedFeedForward(ParameterFactory<B>& make, const std::string& name, Index width, Index hidden,
                    const FeedForwardOptions& options = {})
-      : gate_(make, name + ".gate_proj", width, hidden, {.bias = options.bias}),
-        up_(make, name + ".up_proj", width, hidden, {.bias = options.bias}),
-        down_(make, name + ".down_proj", hidden, width, {options.output_gain, options.bias}) {}
-
-  Tensor<B> operator()(const Tensor<B>& x, Tensor<B> residual = {}) const {
-    // Named, because compilers differ in the order of arguments, and the order of ops is that of the gradients' sum.
-    const Tensor<B> gate = gate_(x);
-    return down_(Op<B>(x.backend()).swiglu(gate, up_(x)), std::move(residual));
-  }
-
- private:
-  Linear<B> gate_, up_, down_;
+      : FeedForward<B>(make, name, width,
+                       {.hidden = hidden, .bias = options.bias, .output_gain = options.output_gain}) {}
 };
 
 /// GPT-2's: down(gelu(up(x))).
 template <Backend B>
-class GeluFeedForward {
+class GeluFeedForward : public FeedForward<B> {
  public:
   GeluFeedForward(ParameterFactory<B>& make, const std::string& name, Index width, Index hidden,
                   const FeedForwardOptions& options = {})
-      : up_(make, name + ".c_fc", width, hidden, {.bias = options.bias}),
-        down_(make, name + ".c_proj", hidden, width, {options.output_gain, options.bias}) {}
-
-  Tensor<B> operator()(const Tensor<B>& x, Tensor<B> residual = {}) const {
-    return down_(Op<B>(x.backend()).gelu(up_(x)), std::move(residual));
-  }
-
- private:
-  Linear<B> up_, down_;
+      : FeedForward<B>(make, name, width,
+                       {.hidden = hidden,
+                        .activation = Activation::gelu_tanh,
+                        .gated = false,
+                        .bias = options.bias,
+                        .output_gain = options.output_gain,
+                        .up_name = "c_fc",
+                        .down_name = "c_proj"}) {}
 };
 
 }  // namespace quern

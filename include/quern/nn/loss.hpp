@@ -25,13 +25,26 @@ struct Loss {
   double mean() const { return sum.item() / static_cast<double>(std::max<Index>(count, 1)); }
 };
 
-/// The summed cross-entropy of rows [tokens, width] times a head, against i32 labels [tokens]. A negative label carries
-/// no weight. All the logits never exist at once.
+namespace detail {
+
+/// cap * tanh(logits / cap), or the logits if the cap is 0.
 template <Backend B>
-Tensor<B> cross_entropy(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels) {
+Tensor<B> capped(Tensor<B> logits, double cap) {
+  const Op<B> op(logits.backend());
+  return cap == 0 ? logits : op.multiply(op.tanh(op.divide(std::move(logits), cap)), cap);
+}
+
+}  // namespace detail
+
+/// The summed cross-entropy of rows [tokens, width] times a head, against i32 labels [tokens]. A negative label carries
+/// no weight. All the logits never exist at once. A `cap` above 0 first turns each into cap * tanh(logit / cap).
+template <Backend B>
+Tensor<B> cross_entropy(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels, double cap = 0) {
   const Op<B> op(x.backend());
-  if (head.multiplies_in_int8() && !head.update()) return op.linear_cross_entropy_int8(x, head.int8_weights(), labels);
-  if (head.parameter() && !head.update()) return op.linear_cross_entropy(x, head.parameter()->value(), labels);
+  if (cap == 0 && !head.update()) {
+    if (head.multiplies_in_int8()) return detail::MatrixAccess<B>::loss_in_int8(head, x, labels);
+    if (head.parameter()) return op.linear_cross_entropy(x, head.parameter()->value(), labels);
+  }
 
   detail::require(x.rank() == 2 && labels.shape() == Shape{x.shape()[0]}, "cross_entropy: ", x,
                   " does not fit the labels ", labels);
@@ -40,10 +53,11 @@ Tensor<B> cross_entropy(const WeightMatrix<B>& head, const Tensor<B>& x, const T
   Tensor<B> sum = op.zeros({}, wide);
   for (Index first = 0; first < labels.size(); first += chunk) {
     const Index count = std::min(chunk, labels.size() - first);
-    const auto loss_of = [op, head, wide,
+    const auto loss_of = [op, head, wide, cap,
                           truth = op.reshape(op.slice(labels, 0, first, count), {count, 1})](const Tensor<B>& rows) {
       Tensor<B> logits = head.multiply(rows);
       if (logits.dtype() != wide) logits = op.cast(logits, wide);
+      logits = detail::capped(std::move(logits), cap);
       const Tensor<B> largest = op.max(logits.detached(), detail::along_rows);
       logits = op.subtract(std::move(logits), largest);
       const Tensor<B> picked = op.take_along_axis(logits, op.maximum(truth, 0), 1);

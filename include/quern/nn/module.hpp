@@ -64,8 +64,8 @@ class Module {
   }
 
  protected:
-  explicit Module(ModelOptions<B> options = {}, B& backend = default_backend<B>())
-      : make_(std::move(options), backend) {}
+  explicit Module() = default;
+  explicit Module(ModelOptions<B> options, B& backend = default_backend<B>()) : make_(std::move(options), backend) {}
 
   ParameterFactory<B>& make() { return make_; }
 
@@ -116,7 +116,7 @@ void Module<B>::apply_quantization(const ModelQuantization& how) {
   }
   for (auto& [matrix, quantized] : results) {
     std::erase(made().parameters, std::exchange(matrix.state_->parameter, std::nullopt));
-    matrix.state_->quantized = std::move(quantized);
+    matrix.state_->hold(std::move(quantized));
   }
   ++made().revision;
 }
@@ -164,6 +164,7 @@ void Module<B>::merge_adapter() {
       state.parameter = made().parameters.emplace_back(state.name + ".weight", state.role, matrix.dense(),
                                                        ParameterOptions<B>{.precision = precision(), .frozen = true});
       state.quantized = {};
+      state.encoded = nullptr;
     }
     std::erase(made().parameters, state.update->down);
     std::erase(made().parameters, state.update->up);

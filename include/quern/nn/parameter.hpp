@@ -1,7 +1,6 @@
 // A named tensor that training changes.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <numeric>
@@ -11,12 +10,10 @@
 #include <utility>
 #include <vector>
 
+#include "quern/nn/specs.hpp"
 #include "quern/tensor/op.hpp"
 
 namespace quern {
-
-/// What a parameter does in its model, which picks its optimizer. A tied head is an embedding.
-enum class Role : std::uint8_t { hidden_matrix, embedding, head, gain, bias };
 
 /// What a Parameter has besides its master weight.
 template <Backend B>

@@ -34,6 +34,8 @@ struct ModelOptions {
   /// The linear layers and the head multiply in int8, forward and backward. Under NoGradients they do not, so
   /// evaluation and generation see the model as it will be saved.
   bool int8_training = false;
+  /// If given, is asked for each matrix before `quantized_weights`. Null says that it has no blocks.
+  std::function<std::shared_ptr<const detail::EncodedMatrix<B>>(const std::string& name)> encoded_weights{};
 };
 
 /// How ParameterFactory::matrix makes a WeightMatrix.
@@ -67,8 +69,11 @@ Tensor<B> random_weights(const Op<B>& op, std::uint64_t seed, const std::string&
 template <Backend B>
 class ParameterFactory {
  public:
-  explicit ParameterFactory(ModelOptions<B> options = {}, B& backend = default_backend<B>())
-      : op_(backend), made_(std::make_shared<Made>(Made{std::move(options)})) {
+  /// Without options, a program does not compile the kernels for int8 and for quantized weights.
+  explicit ParameterFactory() : op_(default_backend<B>()), made_(std::make_shared<Made>()) {}
+
+  explicit ParameterFactory(ModelOptions<B> options, B& backend = default_backend<B>())
+      : op_(backend), made_(std::make_shared<Made>(Made{std::move(options), &ParameterFactory::fill_by_options})) {
     detail::require(is_float(precision()), "a model cannot compute in ", precision());
   }
 
@@ -84,25 +89,16 @@ class ParameterFactory {
   /// A layer's matrix [outputs, inputs]. While it has floats, they are the parameter `name`.weight.
   WeightMatrix<B> matrix(const std::string& name, Role role, const Shape& shape, const MatrixOptions& how = {}) {
     detail::require(shape.rank() == 2, "the matrix ", name, " cannot have the shape ", shape);
-    const ModelOptions<B>& options = made_->options;
-    typename WeightMatrix<B>::State state{op_,
-                                          name,
-                                          role,
-                                          shape,
-                                          precision(),
-                                          options.int8_activations,
-                                          options.int8_training,
-                                          how.keeps_floats,
-                                          how.feeds_softmax};
-    if (options.quantized_weights) state.quantized = options.quantized_weights(name, shape);
-    if (!state.quantized.codes) {
-      const Tensor<B> weights = random_or_given(name + ".weight", shape, how.deviation);
-      if (options.quantization && !how.keeps_floats) {
-        state.quantized = state.quantize(weights, *options.quantization);
-      } else {
-        state.parameter = add(name + ".weight", role, weights, how.row_blocks);
-      }
-    }
+    State state{op_,
+                name,
+                role,
+                shape,
+                precision(),
+                nullptr,
+                made_->options.int8_activations,
+                how.keeps_floats,
+                how.feeds_softmax};
+    (this->*made_->fill)(state, how);
     made_->matrices.push_back(WeightMatrix<B>(std::move(state)));
     return made_->matrices.back();
   }
@@ -116,13 +112,35 @@ class ParameterFactory {
   void close() {
     made_->options.weights = nullptr;
     made_->options.quantized_weights = nullptr;
+    made_->options.encoded_weights = nullptr;
   }
 
  private:
   friend class Module<B>;
 
+  using State = typename WeightMatrix<B>::State;
+
+  void fill_with_floats(State& state, const MatrixOptions& how) {
+    const std::string name = state.name + ".weight";
+    state.parameter = add(name, state.role, random_or_given(name, state.shape, how.deviation), how.row_blocks);
+  }
+
+  void fill_by_options(State& state, const MatrixOptions& how) {
+    const ModelOptions<B>& options = made_->options;
+    if (options.int8_training) state.int8_training = &detail::int8_training<B>;
+    if (options.encoded_weights) state.encoded = options.encoded_weights(state.name);
+    if (state.encoded) return;
+    QuantizedMatrix<B> codes;
+    if (options.quantized_weights) codes = options.quantized_weights(state.name, state.shape);
+    if (!codes.codes && options.quantization && !how.keeps_floats)
+      codes =
+          state.quantize(random_or_given(state.name + ".weight", state.shape, how.deviation), *options.quantization);
+    codes.codes ? state.hold(std::move(codes)) : fill_with_floats(state, how);
+  }
+
   struct Made {
-    ModelOptions<B> options;
+    ModelOptions<B> options{};
+    void (ParameterFactory::*fill)(State&, const MatrixOptions&) = &ParameterFactory::fill_with_floats;
     std::vector<Parameter<B>> parameters{};
     std::vector<WeightMatrix<B>> matrices{};
     std::uint64_t revision = 0;

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "quern/nn/encoded_matrix.hpp"
 #include "quern/nn/parameter.hpp"
 
 namespace quern {
@@ -37,6 +38,17 @@ using Importance = decltype(ModelQuantization::importance);
 template <Backend B>
 struct MatrixAccess;
 
+/// The ops of training in int8. A matrix reaches them through this, so that a program which makes its models without
+/// options does not compile their kernels.
+template <Backend B>
+struct Int8Training {
+  Tensor<B> (Op<B>::*linear)(const Tensor<B>&, const Int8Weights<B>&, Tensor<B>, Int8Options) const;
+  Tensor<B> (Op<B>::*loss)(const Tensor<B>&, const Int8Weights<B>&, const Tensor<B>&) const;
+};
+
+template <Backend B>
+inline constexpr Int8Training<B> int8_training{&Op<B>::linear_int8, &Op<B>::linear_cross_entropy_int8};
+
 }  // namespace detail
 
 template <Backend B>
@@ -57,14 +69,18 @@ class WeightMatrix {
 
   /// The float weights, unless it is quantized.
   const std::optional<Parameter<B>>& parameter() const { return state_->parameter; }
-  /// Its codes are undefined unless it is quantized.
+  /// Its codes are undefined unless it is quantized in groups, as against floats or GGUF's blocks.
   const QuantizedMatrix<B>& quantized() const { return state_->quantized; }
   /// The attached adapter's update, if that has one for this matrix.
   const std::optional<LowRankUpdate<B>>& update() const { return state_->update; }
 
   /// Whether its products are in int8 now; see ModelOptions::int8_training. An update's small ones never are.
-  bool multiplies_in_int8() const { return state_->int8_training && state_->op.backend().tape_state().recording; }
-  Int8Weights<B> int8_weights() const { return parameter() ? Int8Weights<B>(parameter()->value()) : quantized(); }
+  bool multiplies_in_int8() const {
+    return state_->int8_training != nullptr && state_->op.backend().tape_state().recording;
+  }
+  Int8Weights<B> int8_weights() const {
+    return parameter() ? Int8Weights<B>(parameter()->value()) : state_->encoded->int8_weights();
+  }
 
   /// x [..., inputs] times the matrix transposed, plus an optional residual.
   Tensor<B> multiply(const Tensor<B>& x, Tensor<B> residual = {}) const {
@@ -73,11 +89,12 @@ class WeightMatrix {
     Tensor<B> y;
     if (multiplies_in_int8()) {
       const bool trains = parameter() && !parameter()->frozen();
-      y = op.linear_int8(x, int8_weights(), std::move(residual), {.float_output = state_->feeds_softmax && trains});
+      y = (op.*state_->int8_training->linear)(x, int8_weights(), std::move(residual),
+                                              {.float_output = state_->feeds_softmax && trains});
     } else if (parameter()) {
       y = op.linear(x, parameter()->value(), std::move(residual));
     } else {
-      y = op.quantized_matmul_batch(x, quantized(), {.int8_activations = state_->int8_activations});
+      y = state_->encoded->multiply(x, state_->int8_activations);
       if (residual) y = op.add(std::move(y), std::move(residual));
     }
     if (!update()) return y;
@@ -89,19 +106,15 @@ class WeightMatrix {
   Tensor<B> rows(const Tensor<B>& ids) const {
     const Op<B>& op = state_->op;
     if (parameter()) return op.embedding(parameter()->value(), ids);
-    const Tensor<B> list = op.reshape(ids, {ids.size()});
-    QuantizedMatrix<B> picked = quantized();
-    for (Tensor<B>* part : {&picked.codes, &picked.scales, &picked.offsets}) {
-      if (*part) *part = op.embedding(*part, list);
-    }
-    return op.reshape(op.dequantize_weights(picked, state_->precision), ids.shape().inserting(-1, shape()[1]));
+    const Tensor<B> picked = state_->encoded->rows(op.reshape(ids, {ids.size()}), state_->precision);
+    return op.reshape(picked, ids.shape().inserting(-1, shape()[1]));
   }
 
   /// The floats that it stands for, with the update added. They are off the tape, and may be the weights themselves.
   Tensor<B> dense() const {
     const Op<B>& op = state_->op;
     const DType wide = accumulator_of(state_->precision);
-    Tensor<B> weights = parameter() ? parameter()->master() : op.dequantize_weights(quantized(), wide);
+    Tensor<B> weights = parameter() ? parameter()->master() : state_->encoded->decoded(wide);
     if (!update()) return weights;
     if (weights.dtype() != wide) weights = op.cast(weights, wide);
     return op.matmul(op.multiply(op.cast(update()->up.master(), wide), update()->scale),
@@ -126,13 +139,20 @@ class WeightMatrix {
       }
     }
 
+    void hold(QuantizedMatrix<B> codes) {
+      quantized = std::move(codes);
+      encoded = std::make_shared<detail::GroupEncoding<B>>(op, quantized);
+    }
+
     Op<B> op;
     std::string name;
     Role role;
     Shape shape;
     DType precision;
-    bool int8_activations, int8_training, keeps_floats, feeds_softmax;
+    const detail::Int8Training<B>* int8_training;  // null if it is off
+    bool int8_activations, keeps_floats, feeds_softmax;
     std::optional<Parameter<B>> parameter{};
+    std::shared_ptr<const detail::EncodedMatrix<B>> encoded{};  // unless it has floats
     QuantizedMatrix<B> quantized{};
     std::optional<LowRankUpdate<B>> update{};
     std::function<void(const Tensor<B>& x)> observer{};
@@ -151,6 +171,10 @@ struct MatrixAccess {
   /// Shows `observer` each input of multiply(), until it is replaced by an empty one.
   static void observe(const WeightMatrix<B>& matrix, std::function<void(const Tensor<B>& x)> observer) {
     matrix.state_->observer = std::move(observer);
+  }
+
+  static Tensor<B> loss_in_int8(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels) {
+    return (head.state_->op.*head.state_->int8_training->loss)(x, head.int8_weights(), labels);
   }
 
   /// `dense()` as this quantization would store it; its codes are undefined if the matrix always stays in floats.

@@ -40,7 +40,8 @@ using FusedKernels =
                kernel::Rope, kernel::Swiglu, kernel::SwigluBackward, kernel::Gelu, kernel::GeluBackward,
                kernel::Attention, kernel::AttentionBackward, kernel::UpdateCache, kernel::LinearCrossEntropy,
                kernel::QuantizedMatmul, kernel::QuantizedMatmulBackward, kernel::GlobalNorm, kernel::AdamWUpdate,
-               kernel::MuonUpdate, kernel::RoundToInt8, kernel::Int8Matmul, kernel::CrossEntropy>;
+               kernel::MuonUpdate, kernel::RoundToInt8, kernel::Int8Matmul, kernel::CrossEntropy, kernel::ExpandBlocks,
+               kernel::BlockMatmul>;
 
 template <Kernel... First, Kernel... Rest>
 KernelList<First..., Rest...> joined(KernelList<First...>, KernelList<Rest...>);

@@ -7,6 +7,7 @@
 #include "quern/tensor/fallbacks/quantized.hpp"
 #include "quern/tensor/fallbacks/updates.hpp"
 #include "quern/tensor/ops/attention.hpp"
+#include "quern/tensor/ops/blocks.hpp"
 #include "quern/tensor/ops/conversion.hpp"
 #include "quern/tensor/ops/elementwise.hpp"
 #include "quern/tensor/ops/indexing.hpp"

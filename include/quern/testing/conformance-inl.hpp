@@ -41,6 +41,7 @@ namespace quern {
        {add_norm_cases, add_layer_norm_cases, add_rope_cases, add_swiglu_cases, add_gelu_cases, add_loss_cases}) {
     for (const DType dtype : float_types) add(table, dtype);
   }
+  add_block_cases(table);
   add_int8_cases(table);
   add_attention_cases(table);
   add_update_cases(table);

@@ -161,6 +161,14 @@ inline Operands operands_of(kernel::QuantizedMatmulBackward& work) {
   return with_weights({output("x_gradient", work.x_gradient), {"gradient", &work.gradient}}, work.weights);
 }
 
+inline Operands operands_of(kernel::ExpandBlocks& work) {
+  return {output("out", work.out), {"blocks", &work.weights.blocks}};
+}
+
+inline Operands operands_of(kernel::BlockMatmul& work) {
+  return {output("out", work.out), {"x", &work.x}, {"blocks", &work.weights.blocks}};
+}
+
 inline Operands operands_of(kernel::RoundToInt8& work) {
   return with_weights({output("row codes", work.by_rows.codes),
                        output("row scales", work.by_rows.scales),

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "quern/core/compiled.hpp"
+#include "quern/text/bpe/merge_learner.hpp"
 #include "quern/text/bpe_trainer.hpp"
-#include "quern/text/merge_learner.hpp"
-#include "quern/text/tokenizer_files.hpp"
+#include "quern/text/tokenizer/tokenizer_files.hpp"
 
 namespace quern {
 

@@ -15,7 +15,7 @@ QUERN_INLINE ChatFormat ChatFormat::detect(const Tokenizer& tokenizer) {
   std::string cause;
   const std::optional<detail::KnownFormat> format = recognize(tokenizer, cause);
   detail::require(format.has_value(), "the model's chat template ", cause,
-                  "; choose a format with --chat-format chatml, llama3, mistral or plain");
+                  "; choose a format with `ChatFormat::named` chatml, llama3, mistral or plain");
   return of(*format, tokenizer, true);
 }
 
@@ -62,7 +62,7 @@ QUERN_INLINE detail::KnownFormat ChatFormat::usual_format(std::string_view name,
   if (name == "llama3") return Llama3Format{.bos = spelled(bos, "<|begin_of_text|>")};
   if (name == "mistral") return MistralFormat{spelled(bos, "<s>"), spelled(eos, "</s>")};
   detail::require(name == "plain", "there is no chat format called \"", name,
-                  "\"; --chat-format takes auto, chatml, llama3, mistral or plain");
+                  "\"; `ChatFormat::named` takes auto, chatml, llama3, mistral or plain");
   return PlainFormat{spelled(bos, ""), spelled(eos, "<|endoftext|>")};
 }
 

@@ -5,10 +5,11 @@
 #include <mutex>
 
 #include "quern/core/compiled.hpp"
-#include "quern/text/cuts.hpp"
-#include "quern/text/encoding.hpp"
 #include "quern/text/tokenizer.hpp"
-#include "quern/text/tokenizer_files.hpp"
+#include "quern/text/tokenizer/cuts.hpp"
+#include "quern/text/tokenizer/encoding.hpp"
+#include "quern/text/tokenizer/gguf_files.hpp"
+#include "quern/text/tokenizer/tokenizer_files.hpp"
 
 namespace quern {
 
@@ -61,7 +62,7 @@ struct Tokenizer::Shared {
 };
 
 QUERN_INLINE Tokenizer Tokenizer::load(const std::filesystem::path& path) {
-  return Tokenizer(detail::read_tokenizer_files(path));
+  return Tokenizer(detail::is_gguf(path) ? detail::read_gguf_tokenizer(path) : detail::read_tokenizer_files(path));
 }
 
 QUERN_INLINE Tokenizer Tokenizer::from_json(std::string text) {
@@ -81,6 +82,8 @@ QUERN_INLINE Tokenizer Tokenizer::with_control_tokens(const std::vector<std::str
 }
 
 QUERN_INLINE Tokenizer Tokenizer::with_chat_template(const std::string& jinja, const std::string& end_token) const {
+  detail::require(find(end_token).has_value(), "the end of text cannot be \"", end_token,
+                  "\", which tokenizer.json lacks");
   detail::TokenizerFiles files = shared_->files;
   files.config["chat_template"] = jinja;
   files.config["eos_token"] = end_token;
@@ -107,6 +110,12 @@ QUERN_INLINE std::string Tokenizer::decode(std::span<const TokenId> ids, const D
 }
 
 QUERN_INLINE Index Tokenizer::vocab() const { return pipeline().tokens.size(); }
+
+QUERN_INLINE Index Tokenizer::text_vocab() const {
+  Index count = vocab();
+  while (count > 0 && pipeline().special[count - 1] && count - 1 != end_of_text()) --count;
+  return count;
+}
 
 QUERN_INLINE std::optional<TokenId> Tokenizer::end_of_text() const { return pipeline().end_of_text; }
 

@@ -17,8 +17,8 @@
 #include "quern/core/random.hpp"
 #include "quern/io/atomic_file.hpp"
 #include "quern/io/text_file.hpp"
-#include "quern/text/encode_options.hpp"
 #include "quern/text/token_id.hpp"
+#include "quern/text/tokenizer/encode_options.hpp"
 
 namespace quern {
 namespace detail {
@@ -37,7 +37,8 @@ struct DecodeOptions {
 /// Turns text into ids and back. Copies share one vocabulary, and any number of threads may use one at once.
 class Tokenizer {
  public:
-  /// Reads a tokenizer.json, or a folder with one, and then also its tokenizer_config.json and chat templates.
+  /// Reads a tokenizer.json, or a folder with one, and then also its tokenizer_config.json and chat templates; or the
+  /// tokenizer in a GGUF file.
   static Tokenizer load(const std::filesystem::path& path);
 
   /// Reads the text of a tokenizer.json.
@@ -72,6 +73,10 @@ class Tokenizer {
 
   /// One more than the highest id, added tokens included.
   Index vocab() const;
+
+  /// The same without the last control tokens, other than the end of text. A model needs at least so many rows: Gemma's
+  /// for text alone have none for the token that stands for an image.
+  Index text_vocab() const;
 
   /// The configuration's eos_token, else a control token of a usual name, such as <|endoftext|> or </s>.
   std::optional<TokenId> end_of_text() const;

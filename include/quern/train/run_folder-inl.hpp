@@ -93,7 +93,7 @@ QUERN_INLINE void RunFolder::refuse_earlier_run() const {
   std::error_code unreadable;  // reported when the folder is made
   for (const char* name : run_entries) {
     require(!std::filesystem::exists(std::filesystem::symlink_status(path_ / name, unreadable)), path_.string(),
-            " already holds a run (", name, "); continue it with --resume, choose another --out, or remove it");
+            " already holds a run (", name, "); continue it with `resume`, choose another `folder`, or remove it");
   }
 }
 
@@ -105,7 +105,7 @@ QUERN_INLINE void RunFolder::lock() {
   for (int attempt = 0; ::flock(number, LOCK_EX | LOCK_NB) != 0; ++attempt) {
     guarded_ = errno == EWOULDBLOCK || errno == EINTR;
     if (!guarded_) return;
-    require(attempt < 100, "another run is using ", path_.string(), "; stop it, or choose another --out");
+    require(attempt < 100, "another run is using ", path_.string(), "; stop it, or choose another `folder`");
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 }

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "quern/data/prefetcher.hpp"
-#include "quern/data/source_view.hpp"
+#include "quern/data/sampling/prefetcher.hpp"
+#include "quern/data/sources/source_view.hpp"
 #include "quern/optim/step.hpp"
 #include "quern/train/evaluate.hpp"
 #include "quern/train/loss_monitor.hpp"

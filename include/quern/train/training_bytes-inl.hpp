@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <string>
-#include <vector>
+#include <variant>
 
 #include "quern/core/compiled.hpp"
 #include "quern/tensor/kernels/int8.hpp"
@@ -12,44 +12,45 @@
 namespace quern {
 namespace detail {
 
+/// What a token leaves on the tape in a mixer: its inputs and result, and those of the norms of queries and keys.
+inline double kept_by(const AttentionSpec& attention) {
+  const auto queries_and_keys = static_cast<double>((attention.heads + attention.kv_heads) * attention.head_size);
+  return (attention.query_key_norm == QueryKeyNorm::none ? 2 : 3) * queries_and_keys;
+}
+
+/// SwiGLU and GELU are computed again from their inputs. The other activations keep their results too.
+inline double kept_by(const FeedForwardSpec& feed_forward) {
+  const bool is_fused = feed_forward.activation == (feed_forward.gated ? Activation::silu : Activation::gelu_tanh);
+  const double more = is_fused ? 0 : feed_forward.activation == Activation::gelu_tanh ? 1 : feed_forward.gated ? 2 : 1;
+  return ((feed_forward.gated ? 2 : 1) + more) * static_cast<double>(feed_forward.hidden);
+}
+
 QUERN_INLINE DecoderCounts::DecoderCounts(const DecoderConfig& config, const LoraOptions& lora) {
-  const FamilyTraits& traits = traits_of(config.family);
-  const auto width = static_cast<double>(config.width), ffn = static_cast<double>(config.ffn);
-  const auto queries = static_cast<double>(config.heads * config.head_size);
-  const auto keys = static_cast<double>(config.kv_heads * config.head_size);
-  struct Matrix {
-    const char* name;
-    double inputs, outputs;
-  };
-  const std::vector<Matrix> matrices =
-      traits.gated ? std::vector<Matrix>{{".self_attn.q_proj", width, queries}, {".self_attn.k_proj", width, keys},
-                                         {".self_attn.v_proj", width, keys},    {".self_attn.o_proj", queries, width},
-                                         {".mlp.gate_proj", width, ffn},        {".mlp.up_proj", width, ffn},
-                                         {".mlp.down_proj", ffn, width}}
-                   : std::vector<Matrix>{{".attn.c_attn", width, 3 * width},
-                                         {".attn.c_proj", width, width},
-                                         {".mlp.c_fc", width, ffn},
-                                         {".mlp.c_proj", ffn, width}};
-  const auto rank = static_cast<double>(lora.rank);
+  const Architecture model = config.architecture();
+  const auto width = static_cast<double>(model.width), rank = static_cast<double>(lora.rank);
   const auto is_target = [&](const std::string& name) {
     return std::ranges::any_of(lora.targets, [&](const std::string& end) { return names_layer(end, name); });
   };
-  double adapted = 0;
-  for (Index layer = 0; layer < config.layers; ++layer) {
-    for (const auto& [name, inputs, outputs] : matrices) {
-      hidden += inputs * outputs;
-      largest = std::max(largest, inputs * outputs);
-      if (!lora.targets.empty() && !is_target(traits.names.layers + std::to_string(layer) + name)) continue;
-      adapter += rank * (inputs + outputs);
-      ++adapted;
-    }
+  for (const TensorSpec& tensor : model.tensors()) {
+    largest = std::max(largest, tensor.size());
+    if (tensor.role != Role::hidden_matrix) continue;
+    hidden += tensor.size();
+    if (!lora.targets.empty() && !is_target(tensor.layer())) continue;
+    adapter += rank * static_cast<double>(tensor.rows + tensor.columns);
+    kept += rank;  // the adapter's narrow rows
   }
-  head = static_cast<double>(config.vocab) * width;
-  largest = std::max(largest, head);
-  // The inputs and results of two norms and of attention, those of the activation, and the adapters' narrow rows.
-  kept = 4 * width + 2 * (queries + keys) + (traits.head_norm ? queries + keys : 0) + (traits.gated ? 2 : 1) * ffn +
-         rank * adapted / static_cast<double>(config.layers);
-  passing = 2 * (width + ffn);
+  head = static_cast<double>(model.embedding.vocab) * width;
+  has_cap = model.head.cap != 0;
+  for (const LayerSpec& layer : model.layers) {
+    // Each branch keeps its input, and each norm its own.
+    const auto& [before_mixer, after_mixer, before_feed_forward, after_feed_forward] = layer.norms;
+    for (const auto* norm : {&before_mixer, &after_mixer, &before_feed_forward, &after_feed_forward})
+      kept += *norm ? width : 0;
+    kept += 2 * width + std::visit([](const auto& mixer) { return kept_by(mixer); }, layer.mixer) +
+            kept_by(layer.feed_forward);
+    passing = std::max(passing, 2 * (width + static_cast<double>(layer.feed_forward.hidden)));
+  }
+  kept /= static_cast<double>(model.layers.size());
 }
 
 }  // namespace detail
@@ -84,13 +85,15 @@ QUERN_INLINE double training_bytes(const DecoderConfig& sizes, const TrainingByt
 
   const double stored = tokens * layers * (options.recompute ? width * element : kept);
   const double in_layer = tokens * ((options.recompute ? kept : 0) + 4 * counts.passing);
-  // The head scores a chunk of rows at a time. A quantized one is composed of ops, and so holds three smaller chunks.
+  // The head scores a chunk of rows at a time. A quantized or capped one is composed of ops, and so holds several
+  // smaller chunks.
   const auto vocab = static_cast<double>(config.vocab);
   const auto chunk = [&](double numbers, double least) {
     return std::min(tokens, std::clamp(numbers / vocab, least, 512.0));
   };
-  const double in_head = int8 ? (4 + (lora ? 1 : 2) * code) * vocab * chunk(0x1p24, 256)
-                              : 4 * vocab * (lora && options.bits > 0 ? 3 * chunk(0x1p23, 64) : chunk(0x1p24, 256));
+  const double in_head = counts.has_cap ? 4 * vocab * 4 * chunk(0x1p23, 64)
+                         : int8 ? (4 + (lora ? 1 : 2) * code) * vocab * chunk(0x1p24, 256)
+                                : 4 * vocab * (lora && options.bits > 0 ? 3 * chunk(0x1p23, 64) : chunk(0x1p24, 256));
   const double forward = stored + std::max(in_layer, in_head) + (lora ? 0 : 4 * counts.head);
   // In a single pass, gradients take the place of activations as those are freed.
   const double passes = options.accumulates ? forward + 4 * trained : std::max(forward, 4 * trained);

@@ -30,6 +30,7 @@ struct DecoderCounts {
   double hidden = 0, head = 0, largest = 0, adapter = 0;  // weights
   double kept = 0;                                        // for a token, by a layer, until the backward pass
   double passing = 0;                                     // for a token, while that pass is in a layer
+  bool has_cap = false;                                   // on the logits
 };
 
 }  // namespace detail

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "quern/data/fingerprint.hpp"
+#include "quern/data/sources/fingerprint.hpp"
 #include "quern/train/checkpoint.hpp"
 #include "quern/train/report/run_report.hpp"
 #include "quern/train/run_folder.hpp"

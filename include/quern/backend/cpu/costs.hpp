@@ -65,6 +65,11 @@ inline Cost cost_of(const kernel::QuantizedMatmulBackward& work) {
   return cost_of(work.weights, work.x_gradient, work.gradient);
 }
 
+inline Cost cost_of(const kernel::ExpandBlocks& work) { return {bytes_in(work.weights.blocks, work.out)}; }
+inline Cost cost_of(const kernel::BlockMatmul& work) {
+  return {bytes_in(work.weights.blocks, work.x, work.out), product_flops(work.out.size(), work.weights.inputs())};
+}
+
 inline double bytes_in(const kernel::Int8Factor& factor) { return bytes_in(factor.codes, factor.scales); }
 inline Cost cost_of(const kernel::RoundToInt8& work) {
   return {bytes_in(work.x, work.weights.codes) + bytes_in(work.by_rows) + bytes_in(work.by_columns)};

@@ -2,6 +2,8 @@
 // is measured against.
 #pragma once
 
+#include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "quern/backend/reference/elements.hpp"
@@ -48,6 +50,40 @@ inline void execute(const kernel::QuantizedMatmulBackward& work) {
     }
   }
   store_all(work.x_gradient, sums);
+}
+
+/// A weight is the sum of its two terms.
+struct BlockTerms {
+  std::vector<double> products, offsets;
+};
+
+inline BlockTerms load_terms(const kernel::BlockWeights& weights) {
+  const BlockLayout& layout = weights.layout();
+  BlockTerms terms;
+  for (Index at = 0; at < weights.blocks.size(); at += layout.bytes) {
+    const std::uint8_t* block = host_data<std::uint8_t>(weights.blocks) + at;
+    for (int i = 0; i < layout.size; ++i) {
+      terms.products.push_back(double{layout.scale_of(block, i / layout.group)} * layout.level_of(block, i));
+      terms.offsets.push_back(layout.offset_of(block, i / layout.group));
+    }
+  }
+  return terms;
+}
+
+inline std::vector<double> load_weights(const kernel::BlockWeights& weights) {
+  BlockTerms terms = load_terms(weights);
+  for (std::size_t at = 0; at < terms.products.size(); ++at) terms.products[at] += terms.offsets[at];
+  return std::move(terms.products);
+}
+
+inline void execute(const kernel::ExpandBlocks& work) { store_all(work.out, load_weights(work.weights)); }
+
+inline void execute(const kernel::BlockMatmul& work) {
+  const Index inputs = work.weights.inputs();
+  const Index outputs = work.weights.outputs();
+  const std::vector<double> x = load_all(work.x), weights = load_weights(work.weights);
+  for (Index at = 0; at < work.out.size(); ++at)
+    store(work.out, at, dot(x.data() + at / outputs * inputs, weights.data() + at % outputs * inputs, inputs));
 }
 
 }  // namespace quern::detail::reference

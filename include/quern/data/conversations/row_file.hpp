@@ -10,7 +10,7 @@
 
 #include "quern/io/json.hpp"
 #include "quern/io/mapped_file.hpp"
-#include "quern/text/strings.hpp"
+#include "quern/text/unicode/strings.hpp"
 
 namespace quern::detail {
 
@@ -130,8 +130,7 @@ class RowFile {
       return own.starts_with('{') || (own.starts_with('[') && own.find('{') != none);
     };
     require(rows_.empty() || std::any_of(rows_.begin(), rows_.end(), has_object), name_,
-            ": no row is a JSON object, as a conversation must be. To learn from plain text, use quern train "
-            "--init-from");
+            ": no row is a JSON object, as a conversation must be. To learn from plain text, use `TokenSource`");
   }
 
   std::string name_;

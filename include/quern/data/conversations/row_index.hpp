@@ -16,7 +16,7 @@
 #include "quern/data/conversations/row_styles.hpp"
 #include "quern/data/input_files.hpp"
 #include "quern/data/prepare/digest.hpp"
-#include "quern/data/sample_source.hpp"
+#include "quern/data/sources/sample_source.hpp"
 #include "quern/text/chat_format.hpp"
 
 namespace quern::detail {
@@ -179,7 +179,7 @@ class RowIndex {
         try {
           entries_[first + at] = measure(rows_.read(first + at));
         } catch (const InputError& error) {
-          require(options_.skip_bad_rows, error.what(), "; --skip-bad-rows leaves such rows out");
+          require(options_.skip_bad_rows, error.what(), "; `skip_bad_rows` leaves such rows out");
           entries_[first + at].broken = true;
           faults[at] = error.what();
         }

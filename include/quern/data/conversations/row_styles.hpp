@@ -7,9 +7,9 @@
 #include <string>
 #include <string_view>
 
-#include "quern/text/conversation.hpp"
-#include "quern/text/json_field.hpp"
-#include "quern/text/strings.hpp"
+#include "quern/io/json_field.hpp"
+#include "quern/text/chat/conversation.hpp"
+#include "quern/text/unicode/strings.hpp"
 
 namespace quern::detail {
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "quern/data/shard_file.hpp"
+#include "quern/data/shards/shard_file.hpp"
 
 namespace quern::detail {
 

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "quern/data/shard_file.hpp"
+#include "quern/data/shards/shard_file.hpp"
 
 namespace quern::detail {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "quern/data/shard_file.hpp"
+#include "quern/data/shards/shard_file.hpp"
 #include "quern/io/encoding.hpp"
 #include "quern/io/signature.hpp"
 
@@ -57,12 +57,12 @@ inline ShardFile describe_raw(const InputFile& file, std::string_view head, std:
           " holds a model's weights, not token ids");
   require(file.path().extension() != ".npy", name, " is not a .npy file: it lacks the magic string");
   require(dtype || !looks_like_text(head), name,
-          " is text, not token ids; tokenize it with quern prepare, or give it with --text");
+          " is text, not token ids; tokenize it with `prepare`, or give it with `tokenize_files`");
 
   ShardFile shard{file.path(), ShardFormat::raw, dtype.value_or(IdType::uint16)};
   const Index width = width_of(shard.dtype);
   require(file.size() % width == 0, name, " has ", file.size(), " bytes, which is not a whole number of ", shard.dtype,
-          " ids of ", width, " bytes each; it is truncated, or of another type (--dtype)");
+          " ids of ", width, " bytes each; it is truncated, or of another type (`dtype`)");
   shard.tokens = file.size() / width;
   if (!dtype) {
     std::string sample(head.substr(0, head.size() / 4 * 4));
@@ -71,8 +71,8 @@ inline ShardFile describe_raw(const InputFile& file, std::string_view head, std:
     }
     const IdType wide = likely_wide_type(sample, file.size());
     require(!looks_like_wide_ids(sample), name, " seems to hold ", wide,
-            " ids: read as uint16, every second id is 0 or ", "tiny; say which with --dtype ", wide,
-            " or --dtype uint16 (the option dtype)");
+            " ids: read as uint16, every second id is 0 or ", "tiny; say which with `dtype` ", wide,
+            " or `dtype` uint16");
   }
   return shard;
 }

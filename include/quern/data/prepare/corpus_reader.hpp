@@ -14,7 +14,7 @@
 #include "quern/data/prepare/options.hpp"
 #include "quern/io/json.hpp"
 #include "quern/io/text_file.hpp"
-#include "quern/text/strings.hpp"
+#include "quern/text/unicode/strings.hpp"
 
 namespace quern::detail {
 
@@ -108,7 +108,7 @@ class CorpusReader {
     }
     require(extension != ".json", file.name,
             ", line 1: this is not JSONL, which has one object on each line; convert a ",
-            "list with jq -c '.[]', or take the file as plain text with --input-format text");
+            "list with jq -c '.[]', or take the file as plain text with `input_format` text");
     return false;
   }
 

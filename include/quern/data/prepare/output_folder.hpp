@@ -11,9 +11,9 @@
 #include <span>
 #include <string>
 
-#include "quern/data/dataset.hpp"
 #include "quern/data/prepare/corpus_pass.hpp"
-#include "quern/data/shard_writer.hpp"
+#include "quern/data/shards/dataset.hpp"
+#include "quern/data/shards/shard_writer.hpp"
 #include "quern/io/atomic_folder.hpp"
 
 namespace quern::detail {
@@ -118,7 +118,7 @@ class OutputFolder {
     require_same(pieces_ >= earlier_.pieces, "other input");
     if (earlier_.complete) return;
     require(counts_.documents > 0, "there is no text in the input",
-            counts_.skipped_rows > 0 ? ": every row is empty or bad; see the first fault without --skip-bad-rows" : "");
+            counts_.skipped_rows > 0 ? ": every row is empty or bad; see the first fault without `skip_bad_rows`" : "");
     commit(0);
     remove_unrecorded_shards();
     record_.complete = true;
@@ -139,6 +139,13 @@ class OutputFolder {
   }
 
  private:
+  /// The record spells each option as the program's flag for it.
+  static std::string option_of(std::string key) {
+    key.erase(0, key.find_first_not_of('-'));
+    std::ranges::replace(key, '-', '_');
+    return key;
+  }
+
   Json settings() const {
     Json settings{{"--format", name_of(options_.format)},
                   {"--shard-tokens", options_.shard_tokens},
@@ -151,13 +158,13 @@ class OutputFolder {
 
   void require_same(bool same, std::string_view difference) const {
     require(same, path_.native(), " already holds shards that were prepared with ", difference,
-            "; choose another --out, or replace them with --overwrite");
+            "; choose another `out`, or replace them with `overwrite`");
   }
 
   void check_earlier_run() const {
     const Json wanted = settings();
     for (const auto& [flag, value] : earlier_.settings.items()) {
-      require_same(wanted.value(flag, value) == value, message(flag, ' ', print_json(value)));
+      require_same(wanted.value(flag, value) == value, message('`', option_of(flag), "` ", print_json(value)));
     }
     for (const auto& shard : earlier_.shards) check_recorded_shard(path_, earlier_, shard);
   }
@@ -167,7 +174,7 @@ class OutputFolder {
       const auto extension = file.extension();
       require(!owns(file.filename()) && extension != ".bin" && extension != ".npy" && extension != ".idx",
               path_.native(), " already holds ", file.filename().native(),
-              ", which prepare did not write; choose another --out");
+              ", which prepare did not write; choose another `out`");
     }
   }
 
@@ -180,7 +187,7 @@ class OutputFolder {
   }
 
   void open_shard() {
-    require(record_.shards.size() < 1'000'000, "a folder takes a million shards at most; raise --shard-tokens");
+    require(record_.shards.size() < 1'000'000, "a folder takes a million shards at most; raise `shard_tokens`");
     // Only now that the input has proved readable is the folder changed. The record comes first, to own the rest.
     if (const auto tokenizer = std::exchange(tokenizer_, std::nullopt)) {
       write_record(path_, record_);

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "quern/data/shard_file.hpp"
+#include "quern/data/shards/shard_file.hpp"
 #include "quern/io/atomic_file.hpp"
 #include "quern/io/json.hpp"
 

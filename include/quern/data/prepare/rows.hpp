@@ -33,7 +33,7 @@ inline void read_row(std::string_view row, const std::string& field, std::string
       keys += message(keys.empty() ? "" : ", ", '"', item.key().substr(0, 40), '"');
     }
     fail(file, ", line ", line, ": the row has no field \"", field, "\"; it has ", keys.empty() ? "none" : keys,
-         " (choose with --field)");
+         " (choose with `field`)");
   }
   require(found->is_string(), file, ", line ", line, ": the field \"", field, "\" must be a string, not ",
           found->type_name());
@@ -55,7 +55,7 @@ void for_each_row(const CorpusPiece& piece, const PrepareOptions& options, const
     try {
       read_row(row, options.field, piece.file, line, text);
     } catch (const InputError& error) {
-      require(options.skip_bad_rows, error.what(), "; --skip-bad-rows leaves such rows out");
+      require(options.skip_bad_rows, error.what(), "; `skip_bad_rows` leaves such rows out");
       on_skip(error.what());
       continue;
     }

@@ -28,15 +28,14 @@ QUERN_INLINE bool are_finite(std::span<const std::byte> floats, DType dtype) {
   return (carries & signs) == 0;
 }
 
-QUERN_INLINE void require_finite(const SafetensorsReader& file, const std::string& name) {
-  const StoredTensor tensor = file.tensor(name);
+QUERN_INLINE void require_finite(const StoredTensor& tensor, const std::string& file, const std::string& name) {
   if (!is_float(tensor.dtype) || are_finite(tensor.bytes, tensor.dtype)) return;
   const Index width = bytes_of(tensor.dtype, 1), size = tensor.shape.size();
   Index count = 0, first = 0;
   for (Index at = 0; at < size; ++at) {
     if (!are_finite(tensor.bytes.subspan(at * width, width), tensor.dtype) && count++ == 0) first = at;
   }
-  fail(file.path().string(), ": tensor ", name, " is not finite: it is NaN or infinite in ", count, " of its ", size,
+  fail(file, ": tensor ", name, " is not finite: it is NaN or infinite in ", count, " of its ", size,
        " values, first at index ", first, "; the file is damaged, or comes from a run that diverged");
 }
 

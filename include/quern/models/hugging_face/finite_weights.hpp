@@ -12,7 +12,11 @@ namespace quern::detail {
 bool are_finite(std::span<const std::byte> floats, DType dtype);
 
 /// One such weight makes every loss and logit NaN, which would then look like a fault of the training or sampling.
-void require_finite(const SafetensorsReader& file, const std::string& name);
+void require_finite(const StoredTensor& tensor, const std::string& file, const std::string& name);
+
+inline void require_finite(const SafetensorsReader& file, const std::string& name) {
+  require_finite(file.tensor(name), file.path().string(), name);
+}
 
 }  // namespace quern::detail
 

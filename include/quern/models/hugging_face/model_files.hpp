@@ -8,7 +8,7 @@
 
 #include "quern/io/atomic_folder.hpp"
 #include "quern/models/hugging_face/weight_files.hpp"
-#include "quern/text/tokenizer_files.hpp"
+#include "quern/text/tokenizer/tokenizer_files.hpp"
 
 namespace quern::detail {
 

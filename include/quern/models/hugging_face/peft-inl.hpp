@@ -13,13 +13,6 @@ namespace quern::detail {
 
 QUERN_INLINE PeftSettings::PeftSettings(const std::filesystem::path& path)
     : json_(read_json(path)), file_(path.string()) {
-  // clang-format off
-  constexpr std::array<std::string_view, 24> understood{
-      "peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "init_lora_weights",
-      "task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode",
-      "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "fan_in_fan_out",
-      "megatron_core", "qalora_group_size", "eva_config", "runtime_config"};
-  // clang-format on
   const JsonField root(json_, file_);
   if (root["peft_type"].text() != "LORA") refuse_setting(root["peft_type"]);
   require_setting(root["bias"], "none");
@@ -27,18 +20,37 @@ QUERN_INLINE PeftSettings::PeftSettings(const std::filesystem::path& path)
   const Json& start = root["init_lora_weights"].json();
   if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal")
     refuse_setting(root["init_lora_weights"]);
-  // Each variant of LoRA has a key that is off by default, so one that is on and unknown is refused.
-  for (const auto& [key, value] : json_.items()) {
-    if (std::ranges::count(understood, key) == 0 && !value.empty() && value != false) refuse_setting(root[key]);
+  // These change what PEFT computes. It passes over keys that it does not know, which other trainers add.
+  for (const char* key :
+       {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "trainable_token_indices",
+        "target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config",
+        "monteclora_config", "megatron_config"}) {
+    if (!root[key].json().empty() && root[key].json() != false) refuse_setting(root[key]);
   }
 }
 
 QUERN_INLINE void PeftSettings::require_targeted(const std::string& layer) const {
-  const JsonField targets = JsonField(json_, file_)["target_modules"];
+  const JsonField root(json_, file_), targets = root["target_modules"], excluded = root["exclude_modules"];
+  const auto names_it = [&](const JsonField& list) {
+    bool named = false;
+    list.for_each([&](const JsonField& name) { named = named || names_layer(name.text(), layer); });
+    return named;
+  };
+  // One string is a regular expression, which PEFT's own files always agree with.
+  if (excluded.json().is_array() && names_it(excluded))
+    excluded.refuse("names ", layer, ", which the adapter has weights for");
   if (!targets.json().is_array()) return;
-  bool named = false;
-  targets.for_each([&](const JsonField& target) { named = named || names_layer(target.text(), layer); });
-  if (!named) targets.refuse("does not name ", layer, ", which the adapter has weights for");
+  if (!names_it(targets)) targets.refuse("does not name ", layer, ", which the adapter has weights for");
+  const JsonField numbers = root["layers_to_transform"];
+  if (numbers.json().empty() || std::ranges::count(targets.json(), Json(layer)) > 0) return;
+  const auto has_it = [&](TokenId number) { return layer.find(message('.', number, '.')) != std::string::npos; };
+  if (std::ranges::none_of(token_ids(numbers), has_it))
+    numbers.refuse("leaves out ", layer, ", which the adapter has weights for");
+}
+
+QUERN_INLINE std::array<std::string, 2> multimodal_names(const std::string& layer) {
+  const bool is_head = !layer.starts_with("model.");
+  return {is_head ? layer : "model.language_model." + layer.substr(layer.find('.') + 1), "language_model." + layer};
 }
 
 QUERN_INLINE Index PeftSettings::rank(const std::string& layer) const {

@@ -1,29 +1,33 @@
 // LoRA adapters as PEFT's folders: adapter_config.json and adapter_model.safetensors.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <set>
 #include <string>
 #include <string_view>
 
 #include "quern/io/atomic_file.hpp"
+#include "quern/io/json_field.hpp"
 #include "quern/models/decoder.hpp"
 #include "quern/models/hugging_face/finite_weights.hpp"
 #include "quern/nn/module.hpp"
 #include "quern/nn/stored_tensors.hpp"
-#include "quern/text/json_field.hpp"
 
 namespace quern {
 namespace detail {
 
 inline constexpr std::string_view peft_prefix = "base_model.model.";
 
+/// A layer's name in a model that also sees images, as transformers has it and as it had it before version 4.52.
+std::array<std::string, 2> multimodal_names(const std::string& layer);
+
 /// What adapter_config.json says of the arithmetic. The tensors say which layers are adapted.
 class PeftSettings {
  public:
   explicit PeftSettings(const std::filesystem::path& path);
 
-  /// PEFT would leave out the tensors of a layer that a list of targets does not name.
+  /// PEFT would leave out the tensors of a layer that the settings do not choose.
   void require_targeted(const std::string& layer) const;
 
   Index rank(const std::string& layer) const;
@@ -72,6 +76,16 @@ void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder
   write_file(folder / "adapter_config.json", detail::print_json(config, 2) + "\n");
 }
 
+/// The same, for the model that `base` describes. If that also sees images, PEFT has other names for its layers.
+template <Backend B>
+void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder,
+                  const std::same_as<ModelSource> auto& base) {
+  Adapter<B> renamed;
+  for (const auto& [layer, update] : adapter.updates)
+    renamed.updates.emplace(base.is_text_half ? detail::multimodal_names(layer)[0] : layer, update);
+  save_adapter(renamed, folder, base.folder.string());
+}
+
 /// Reads an adapter for this model, ready for `model.attach`. A variant of LoRA that is not implemented, or a tensor
 /// that does not fit or is not finite, is refused by name.
 template <Backend B>
@@ -92,14 +106,21 @@ template <Backend B>
 
   Adapter<B> adapter;
   for (const WeightMatrix<B>& matrix : model.matrices()) {
-    const std::string& layer = matrix.name();
+    const auto is_stored = [&](const std::string& spelling) {
+      return file.contains(std::string(detail::peft_prefix) + spelling + ".lora_A.weight");
+    };
+    std::string layer = matrix.name();
+    for (const std::string& other : detail::multimodal_names(layer)) {
+      if (!is_stored(layer)) layer = other;
+    }
+    if (matrix.role() == Role::embedding || !is_stored(layer)) continue;
     const std::string name = std::string(detail::peft_prefix) + layer;
-    if (matrix.role() == Role::embedding || !file.contains(name + ".lora_A.weight")) continue;
     settings.require_targeted(layer);
     const Index rank = settings.rank(layer);
     const Tensor<B> down = take(name + ".lora_A.weight", {rank, matrix.shape()[1]});
     const Tensor<B> up = take(name + ".lora_B.weight", {matrix.shape()[0], rank});
-    adapter.updates.emplace(layer, detail::low_rank_update(layer, down, up, settings.scale(layer), model.precision()));
+    adapter.updates.emplace(matrix.name(),
+                            detail::low_rank_update(matrix.name(), down, up, settings.scale(layer), model.precision()));
     // PEFT stores an adapted head's base weights too. They are harmless as long as they are the model's.
     if (!file.contains(name + ".base_layer.weight") || !matrix.parameter()) continue;
     const Tensor<B>& ours = matrix.parameter()->master();
@@ -108,7 +129,10 @@ template <Backend B>
                     ": it was made for other weights in ", layer);
   }
   for (const std::string& name : file.names()) {
-    detail::require(taken.contains(name), file.path().string(), ": tensor ", name,
+    // The layers that see images play no part in text.
+    const bool is_for_images =
+        name.find(".vision_tower.") != std::string::npos || name.find(".multi_modal_projector.") != std::string::npos;
+    detail::require(taken.contains(name) || is_for_images, file.path().string(), ": tensor ", name,
                     " is not LoRA for a linear layer of this model");
   }
   file.require_unchanged();

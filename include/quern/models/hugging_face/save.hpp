@@ -1,16 +1,17 @@
 // Saving a Decoder as a folder that transformers loads or, if it is quantized, MLX.
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <functional>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "quern/models/decoder.hpp"
-#include "quern/models/hugging_face/stored_model.hpp"
+#include "quern/models/hugging_face/tensor_spelling.hpp"
+#include "quern/models/hugging_face/weight_files.hpp"
 #include "quern/models/hugging_face/write_config.hpp"
 
 namespace quern {
@@ -36,9 +37,10 @@ class WeightSaver {
   WeightSaver(B& backend, DType dtype, Index shard_bytes, TensorSpelling spelling)
       : op_(backend), dtype_(dtype), spelling_(std::move(spelling)), files_(shard_bytes) {}
 
-  void add_floats(const std::string& name, const Shape& shape, std::function<Tensor<B>()> weights) {
-    const bool flip = spelling_.transposes(name, shape);
-    add(name, dtype_, flip ? Shape{shape[1], shape[0]} : shape, [this, name, flip, get = std::move(weights)] {
+  void add_floats(const TensorSpec& tensor, std::function<Tensor<B>()> weights) {
+    const bool flip = spelling_.transposes(tensor);
+    const Shape shape = flip ? Shape{tensor.columns, tensor.rows} : tensor.shape();
+    add(tensor.name, dtype_, shape, [this, name = tensor.name, flip, get = std::move(weights)] {
       const Tensor<B> exact = get();
       const Tensor<B> rounded = exact.dtype() == dtype_ ? exact : op_.cast(exact, dtype_);
       const bool overflows = dtype_ == DType::f16 && std::isinf(op_.max(op_.abs(rounded)).item());
@@ -97,10 +99,45 @@ inline ModelSource spelled_for_mlx(ModelSource source) {
   return source;
 }
 
-inline void refuse_source_folder(const ModelSource* source, const std::filesystem::path& folder) {
-  std::error_code missing;
-  require(source == nullptr || !std::filesystem::equivalent(source->folder, folder, missing), folder.string(),
-          " is where the model was loaded from, which quern never changes; save to another folder");
+/// `quantize` gives a matrix's codes, or none to save it as floats. If it is empty, all are floats.
+template <Backend B>
+void save_folder(const Decoder<B>& model, const std::filesystem::path& folder,
+                 const std::optional<Tokenizer>& tokenizer, const SaveOptions& options,
+                 const std::function<QuantizedMatrix<B>(const WeightMatrix<B>&)>& quantize) {
+  const ModelSource* source = model.source();
+  const DType dtype = options.dtype.value_or(source != nullptr ? source->dtype : DType::f32);
+  require(is_float(dtype) && dtype != DType::f64, "a model is saved as f32, bf16 or f16, not ", dtype);
+  refuse_source_as_target(source, folder);
+  const NoGradients no_gradients(model.backend());
+
+  TensorSpelling spelling(model.architecture());
+  if (quantize) spelling.prefix = TensorSpelling::mlx_prefix;
+  WeightSaver<B> saver(model.backend(), dtype, options.shard_bytes, spelling);
+  std::vector<TensorSpec> tensors = model.architecture().tensors();
+  std::ranges::stable_partition(tensors, [](const TensorSpec& tensor) { return tensor.columns > 0; });
+  for (const TensorSpec& tensor : tensors) {
+    const auto codes =
+        quantize && tensor.columns > 0 ? quantize(*model.find_matrix(tensor.layer())) : QuantizedMatrix<B>();
+    if (codes.codes) {
+      saver.add_quantized(tensor.layer(), codes);
+    } else {
+      saver.add_floats(tensor, [&] { return dense_weights(model, tensor); });
+    }
+  }
+  saver.save(folder);
+  std::optional<ModelSource> for_mlx;
+  if (quantize && source != nullptr) source = &for_mlx.emplace(spelled_for_mlx(*source));
+  ModelDescription{model.config(),       source,          tokenizer ? &*tokenizer : nullptr, dtype,
+                   saver.quantization(), options.stop_ids}
+      .write(folder);
+}
+
+/// A GGUF file's codes are not kept, since MLX has no layout for most of them.
+template <Backend B>
+std::function<QuantizedMatrix<B>(const WeightMatrix<B>&)> codes_as_they_are(const Decoder<B>& model) {
+  const bool has_codes = std::ranges::any_of(model.matrices(), [](const auto& matrix) { return !matrix.parameter(); });
+  if (!has_codes || model.has_adapter() || (model.source() != nullptr && model.source()->is_gguf)) return {};
+  return [](const WeightMatrix<B>& matrix) { return matrix.quantized(); };
 }
 
 }  // namespace detail
@@ -110,43 +147,26 @@ inline void refuse_source_folder(const ModelSource* source, const std::filesyste
 /// source is copied. Each file appears whole or not at all, and config.json last.
 template <Backend B>
 void save_pretrained(const Decoder<B>& model, const std::filesystem::path& folder,
-                     const std::optional<Tokenizer>& tokenizer = {}, const SaveOptions& options = {}) {
-  const ModelSource* source = model.source();
-  const DType dtype = options.dtype.value_or(source != nullptr ? source->dtype : DType::f32);
-  detail::require(is_float(dtype) && dtype != DType::f64, "a model is saved as f32, bf16 or f16, not ", dtype);
-  detail::refuse_source_folder(source, folder);
-  const NoGradients no_gradients(model.backend());
-
-  const bool keeps_codes = !options.quantization && !options.dequantize && !model.has_adapter();
-  const bool quantized = options.quantization ||
-                         (keeps_codes && std::ranges::any_of(model.matrices(), [](auto& m) { return !m.parameter(); }));
-  detail::WeightSaver<B> saver(model.backend(), dtype, options.shard_bytes, {quantized ? "model." : "transformer."});
-  std::set<std::string> covered;
+                     const std::optional<Tokenizer>& tokenizer, const SaveOptions& options) {
+  if (!options.quantization) {
+    return detail::save_folder<B>(model, folder, tokenizer, options,
+                                  options.dequantize ? nullptr : detail::codes_as_they_are(model));
+  }
   Index done = 0, total = 0;
   for (const WeightMatrix<B>& matrix : model.matrices()) total += matrix.shape().size();
-  if (options.quantization && options.on_progress) options.on_progress(0, total);
-  for (const WeightMatrix<B>& matrix : model.matrices()) {
-    QuantizedMatrix<B> codes = keeps_codes ? matrix.quantized() : QuantizedMatrix<B>();
-    if (options.quantization) codes = detail::MatrixAccess<B>::quantized_as(matrix, *options.quantization);
-    if (options.quantization && options.on_progress) options.on_progress(done += matrix.shape().size(), total);
-    if (codes.codes) {
-      saver.add_quantized(matrix.name(), codes);
-    } else {
-      saver.add_floats(matrix.name() + ".weight", matrix.shape(), [matrix] { return matrix.dense(); });
-    }
-    covered.insert(matrix.name() + ".weight");
-    if (const auto& update = matrix.update()) covered.insert({update->down.name(), update->up.name()});
-  }
-  for (const Parameter<B>& parameter : model.parameters()) {
-    if (covered.contains(parameter.name())) continue;
-    saver.add_floats(parameter.name(), parameter.shape(), [parameter] { return parameter.master(); });
-  }
-  saver.save(folder);
-  std::optional<ModelSource> for_mlx;
-  if (quantized && source != nullptr) source = &for_mlx.emplace(detail::spelled_for_mlx(*source));
-  detail::ModelDescription{model.config(),       source,          tokenizer ? &*tokenizer : nullptr, dtype,
-                           saver.quantization(), options.stop_ids}
-      .write(folder);
+  if (options.on_progress) options.on_progress(0, total);
+  detail::save_folder<B>(model, folder, tokenizer, options, [&](const WeightMatrix<B>& matrix) {
+    QuantizedMatrix<B> codes = detail::MatrixAccess<B>::quantized_as(matrix, options.quantization.value());
+    if (options.on_progress) options.on_progress(done += matrix.shape().size(), total);
+    return codes;
+  });
+}
+
+/// Without options, a program does not compile the quantizer.
+template <Backend B>
+void save_pretrained(const Decoder<B>& model, const std::filesystem::path& folder,
+                     const std::optional<Tokenizer>& tokenizer = {}) {
+  detail::save_folder<B>(model, folder, tokenizer, {}, detail::codes_as_they_are(model));
 }
 
 }  // namespace quern

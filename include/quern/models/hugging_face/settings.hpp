@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "quern/data/batch.hpp"
-#include "quern/text/json_field.hpp"
+#include "quern/io/json_field.hpp"
 
 namespace quern::detail {
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "quern/io/json_field.hpp"
 #include "quern/io/safetensors.hpp"
-#include "quern/text/json_field.hpp"
 
 namespace quern::detail {
 

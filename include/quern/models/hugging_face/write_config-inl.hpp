@@ -2,62 +2,49 @@
 #pragma once
 
 #include <algorithm>
+#include <initializer_list>
 
 #include "quern/core/compiled.hpp"
-#include "quern/models/hugging_face/settings.hpp"
+#include "quern/models/families/lookup.hpp"
 #include "quern/models/hugging_face/write_config.hpp"
-#include "quern/text/tokenizer_files.hpp"
+#include "quern/text/tokenizer/tokenizer_files.hpp"
 
 namespace quern::detail {
 
 QUERN_INLINE Json hugging_face_config(const DecoderConfig& config) {
-  const bool mistral = config.family == ModelFamily::llama && config.window > 0;
-  const FamilyTraits& traits = traits_of(config.family);
-  Json json{{"architectures", Json::array({mistral ? "MistralForCausalLM" : traits.architecture})},
-            {"model_type", mistral ? "mistral" : traits.type},
-            {"vocab_size", config.vocab},
-            {"tie_word_embeddings", config.tie_embeddings},
-            // Left out, these would default to ordinary tokens, at which generation would stop.
-            {"bos_token_id", nullptr},
-            {"eos_token_id", nullptr}};
-  if (config.family == ModelFamily::gpt2) {
-    json.update({{"n_layer", config.layers},
-                 {"n_embd", config.width},
-                 {"n_head", config.heads},
-                 {"n_inner", config.ffn},
-                 {"n_positions", config.context},
-                 {"n_ctx", config.context},
-                 {"activation_function", "gelu_new"},
-                 {"layer_norm_epsilon", config.norm_eps}});
-    return json;
-  }
-  json.update({{"num_hidden_layers", config.layers},
-               {"hidden_size", config.width},
-               {"num_attention_heads", config.heads},
-               {"num_key_value_heads", config.kv_heads},
-               {"head_dim", config.head_size},
-               {"intermediate_size", config.ffn},
-               {"hidden_act", "silu"},
-               {"max_position_embeddings", config.context},
-               {"rope_theta", config.rope_theta},
-               {"rms_norm_eps", config.norm_eps}});
-  if (config.attention_bias) json["attention_bias"] = true;
-  if (config.feed_forward_bias) json["mlp_bias"] = true;
-  if (const auto& scaling = config.rope_scaling) {
-    json["rope_scaling"] = {{"rope_type", "llama3"},
-                            {"factor", scaling->factor},
-                            {"low_freq_factor", scaling->low_turns},
-                            {"high_freq_factor", scaling->high_turns},
-                            {"original_max_position_embeddings", scaling->original_context}};
-  }
-  if (config.window > 0) json["sliding_window"] = config.window;
-  if (config.window > 0 && !mistral) {
-    json["use_sliding_window"] = true;
-    for (Index layer = 0; layer < config.layers; ++layer) {
-      json["layer_types"].push_back(config.window_of(layer) > 0 ? "sliding_attention" : "full_attention");
-    }
-  }
+  const FamilyInfo& family = info_of(config.family);
+  Json json = write_common_keys(config, family);
+  visit_family(config.family, [&](auto definition) { definition.write(config, json); });
   return json;
+}
+
+/// Drops or mends what would be untrue of the saved folder, and what transformers loads but then refuses to save.
+inline void mend_config(const DecoderConfig& config, Json& json) {
+  const Json own = hugging_face_config(config);
+  if (json["model_type"] == own["model_type"] || !json.contains("architectures"))
+    json["architectures"] = own["architectures"];
+  json["vocab_size"] = config.vocab;
+  json["tie_word_embeddings"] = config.tie_embeddings;
+  for (const char* key : {"auto_map", "transformers_weights", "output_attentions"}) json.erase(key);
+}
+
+inline void mend_generation_config(Json& json) {
+  const auto drop = [&](std::initializer_list<const char*> keys) {
+    for (const char* key : keys) json.erase(key);
+  };
+  // Settings for sampling say that the model is meant to sample, unless it is told not to.
+  const std::initializer_list<const char*> sampling{"temperature", "top_p",     "top_k",          "min_p",
+                                                    "top_h",       "typical_p", "epsilon_cutoff", "eta_cutoff"};
+  const bool has_sampling =
+      std::ranges::any_of(sampling, [&](const char* key) { return !json.value(key, Json()).is_null(); });
+  if (has_sampling && json.value("do_sample", Json()).is_null() && json.value("temperature", Json()) != 0)
+    json["do_sample"] = true;
+  if (json.value("do_sample", Json()) != true) drop(sampling);
+  if (json.value("num_beams", Json()) <= 1) drop({"early_stopping", "length_penalty"});
+  if (json.value("use_cache", Json()) == false) drop({"cache_implementation", "cache_config"});
+  if (json.value("return_dict_in_generate", Json()) != true)
+    drop({"output_attentions", "output_hidden_states", "output_scores", "output_logits"});
+  if (json.value("pad_token_id", Json()) < 0) drop({"pad_token_id"});
 }
 
 /// Adds to the ids that end a text.
@@ -73,7 +60,7 @@ inline void add_stop_ids(Json& settings, const std::vector<TokenId>& more) {
 QUERN_INLINE void ModelDescription::write(const std::filesystem::path& folder) const {
   write_tokenizer(folder);
   Json json = source != nullptr ? parse_json(source->config_json, "config.json") : hugging_face_config(config);
-  json["vocab_size"] = config.vocab;
+  if (source != nullptr) mend_config(config, json);
   const char* type = dtype == DType::bf16 ? "bfloat16" : dtype == DType::f16 ? "float16" : "float32";
   if (json.contains("dtype")) json["dtype"] = type;
   if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = type;
@@ -94,6 +81,7 @@ QUERN_INLINE void ModelDescription::write(const std::filesystem::path& folder) c
     if (generation.value(key, Json()).is_null() && json.contains(key)) generation[key] = json[key];
   }
   add_stop_ids(generation, ends);
+  if (source != nullptr) mend_generation_config(generation);
   write_file(folder / "generation_config.json", print_json(generation, 2) + "\n");
   write_file(folder / "config.json", print_json(json, 2) + "\n");
 }

@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "quern/io/gguf_blocks.hpp"
 #include "quern/tensor/array.hpp"
 
 namespace quern::kernel {
@@ -37,6 +38,31 @@ struct QuantizedMatmulBackward {
   static constexpr std::string_view name = "quantized_matmul_backward";
   Array x_gradient{}, gradient{};
   QuantizedWeights weights{};
+};
+
+/// A matrix [outputs, inputs] in one of GGUF's quantized types. docs/gguf.md says what their bytes mean.
+struct BlockWeights {
+  Array blocks{};  ///< u8 [outputs, bytes of a row]
+  GgufType type = GgufType::q4_k;
+
+  const detail::BlockLayout& layout() const { return detail::block_layout(type); }
+  Index outputs() const { return blocks.shape[0]; }
+  Index inputs() const { return blocks.shape[1] / layout().bytes * layout().size; }
+};
+
+/// out, f32 or f64 [outputs, inputs], is the weights. Each is exact in f32 until its offset is added.
+struct ExpandBlocks {
+  static constexpr std::string_view name = "expand_blocks";
+  Array out{};
+  BlockWeights weights{};
+};
+
+/// As QuantizedMatmul, without a bias.
+struct BlockMatmul {
+  static constexpr std::string_view name = "block_matmul";
+  Array out{}, x{};
+  BlockWeights weights{};
+  bool int8_activations = false;
 };
 
 }  // namespace quern::kernel

@@ -100,7 +100,8 @@ Tensor<B> Op<B>::linear_int8(const Tensor& x, const Int8Weights<B>& weights, Ten
   static constexpr std::string_view name = "linear_int8";
   check(name, x);
   const Tensor& floats = weights.floats;
-  const Shape matrix_shape = int8_weights_shape(name, x, weights);
+  const Tensor expanded = weights.expand ? weights.expand().detached() : Tensor();
+  const Shape matrix_shape = expanded ? int8_weights_shape(name, x, expanded) : int8_weights_shape(name, x, weights);
   detail::require(!options.float_output || (floats && floats.dtype() == x.dtype()), name,
                   ": float_output needs weights in the type of ", x);
   const Tensor rows = reshape(x, detail::as_rows(x.shape()));
@@ -111,8 +112,9 @@ Tensor<B> Op<B>::linear_int8(const Tensor& x, const Int8Weights<B>& weights, Ten
     residual = reshape(std::move(residual), detail::as_rows(shape));
   }
   const detail::Int8Matrix inputs = detail::rounded_once(*this, rows, records(floats));
-  const detail::Int8Matrix matrix =
-      floats ? detail::rounded_once(*this, floats, records(x)) : detail::rounded(*this, weights.quantized, true, false);
+  const detail::Int8Matrix matrix = floats     ? detail::rounded_once(*this, floats, records(x))
+                                    : expanded ? detail::rounded(*this, expanded, true, false)
+                                               : detail::rounded(*this, weights.quantized, true, false);
   Tensor out = options.float_output
                    ? matmul(rows.detached(), floats.detached(),
                             {.transpose_b = true, .addend = residual ? residual.detached() : Tensor()})
@@ -120,16 +122,17 @@ Tensor<B> Op<B>::linear_int8(const Tensor& x, const Int8Weights<B>& weights, Ten
 
   // The tape keeps the input only in int8, and only if the weights need a gradient.
   const auto rule = [input_columns = records(floats) ? inputs.by_columns : kernel::Int8Factor(),
-                     weight_columns = matrix.by_columns, quantized = weights.quantized,
+                     weight_columns = matrix.by_columns, quantized = weights.quantized, expand = weights.expand,
                      shapes = std::array{rows.shape(), matrix_shape}](Backward<B>& back) {
     const Op& op = back.op;
     const detail::Int8Matrix gradient = detail::rounded(op, back.gradient, back.needs(0), back.needs(1));
     const auto add = [&](int input, const kernel::Int8Factor& left, const kernel::Int8Factor& right) {
       back.add(input, op.int8_product(left, right, shapes[input], back.dtype(input), back.take(input)));
     };
-    if (back.needs(0))
-      add(0, gradient.by_rows,
-          weight_columns ? weight_columns : detail::rounded(op, quantized, false, true).by_columns);
+    const auto round_again = [&] {
+      return expand ? detail::rounded(op, expand(), false, true) : detail::rounded(op, quantized, false, true);
+    };
+    if (back.needs(0)) add(0, gradient.by_rows, weight_columns ? weight_columns : round_again().by_columns);
     if (back.needs(1)) add(1, gradient.by_columns, input_columns);
     back.add(2, std::move(back.gradient));
   };
@@ -139,6 +142,7 @@ Tensor<B> Op<B>::linear_int8(const Tensor& x, const Int8Weights<B>& weights, Ten
 template <Backend B>
 Tensor<B> Op<B>::linear_cross_entropy_int8(const Tensor& x, const Int8Weights<B>& weights, const Tensor& labels) const {
   constexpr std::string_view name = "linear_cross_entropy_int8";
+  if (weights.expand) return linear_cross_entropy_int8(x, weights.expand().detached(), labels);
   check(name, x, labels);
   const Tensor& floats = weights.floats;
   const Shape head_shape = int8_weights_shape(name, x, weights);

@@ -212,6 +212,10 @@ class Op {
   /// x [..., inputs] times the weights transposed, which are never expanded whole. x and the bias have gradients.
   Tensor quantized_matmul_batch(const Tensor& x, const QuantizedMatrix<B>& weights,
                                 const QuantizedMatmulOptions<B>& options = {}) const;
+  Tensor dequantize_blocks(const BlockMatrix<B>& weights, DType dtype = DType::f32) const;
+  /// As `quantized_matmul_batch`, for a matrix in GGUF's blocks.
+  Tensor block_matmul(const Tensor& x, const BlockMatrix<B>& weights,
+                      const QuantizedMatmulOptions<B>& options = {}) const;
 
   // Training in int8. The product and those of its gradients each round both factors, as kernel::Int8Factor describes,
   // which puts an error of about 1.5% on their results.

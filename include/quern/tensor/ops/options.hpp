@@ -3,12 +3,14 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "quern/io/gguf_blocks.hpp"
 #include "quern/tensor/tensor.hpp"
 
 namespace quern {
@@ -140,14 +142,24 @@ struct QuantizedMatrix {
   Index group = 64;
 };
 
-/// The weights [outputs, inputs] of a product in int8: floats, or else a quantized matrix.
+/// A weight matrix [outputs, inputs] in one of GGUF's quantized types, with its bytes as the file has them.
+template <Backend B>
+struct BlockMatrix {
+  Tensor<B> blocks{};  ///< u8 [outputs, bytes of a row]
+  GgufType type = GgufType::q4_k;
+};
+
+/// The weights [outputs, inputs] of a product in int8: floats, a quantized matrix, or a function that makes the floats
+/// anew for each use.
 template <Backend B>
 struct Int8Weights {
   Int8Weights(Tensor<B> matrix) : floats(std::move(matrix)) {}
   Int8Weights(QuantizedMatrix<B> matrix) : quantized(std::move(matrix)) {}
+  explicit Int8Weights(std::function<Tensor<B>()> make_floats) : expand(std::move(make_floats)) {}
 
   Tensor<B> floats{};
   QuantizedMatrix<B> quantized{};
+  std::function<Tensor<B>()> expand{};
 };
 
 /// What quantized_matmul_batch adds, and may round.

@@ -82,24 +82,38 @@ struct WeightErrors {
       const double scale = load(weights.scales, at / weights.group);
       const double offset =
           weights.offsets ? load(weights.offsets, at / weights.group) : -std::ldexp(scale, weights.bits - 1);
-      magnitudes.push_back(std::abs(scale * code + offset));
-      errors.push_back(static_cast<double>(terms + 4) * wide_roundoff(factor) *
-                           (std::abs(scale * code) + std::abs(offset)) +
-                       roundoff(factor.dtype) * magnitudes.back());
+      add(scale * code, offset, factor, terms);
     }
+  }
+
+  WeightErrors(const kernel::BlockWeights& weights, const Array& factor, Index terms) {
+    const BlockLayout& layout = weights.layout();
+    const auto [products, offsets] = reference::load_terms(weights);
+    for (Index at = 0; at < std::ssize(products); ++at) {
+      const std::uint8_t* block = host_data<std::uint8_t>(weights.blocks) + at / layout.size * layout.bytes;
+      const double zero = layout.scale_of(block, static_cast<int>(at % layout.size / layout.group)) *
+                          static_cast<double>(layout.unsigned_zero());
+      add(products[at] + zero, offsets[at] - zero, factor, terms);
+    }
+  }
+
+  void add(double scaled_code, double offset, const Array& factor, Index terms) {
+    magnitudes.push_back(std::abs(scaled_code + offset));
+    errors.push_back(static_cast<double>(terms + 4) * wide_roundoff(factor) *
+                         (std::abs(scaled_code) + std::abs(offset)) +
+                     roundoff(factor.dtype) * magnitudes.back());
   }
 };
 
-inline Bounds error_bounds(const kernel::QuantizedMatmul& work, const kernel::QuantizedMatmul& /*exact*/) {
+template <OneOf<kernel::QuantizedMatmul, kernel::BlockMatmul> K>
+Values product_bounds(const K& work) {
   const Index rows = work.x.shape[0];
   const Index inputs = work.x.shape[1];
   const Index outputs = work.out.shape[1];
   const WeightErrors weights(work.weights, work.x, inputs);
   const Values x = magnitudes(work.x);
   Values bounds = reference::multiply(x, false, weights.errors, true, rows, outputs, inputs);
-  const Values bias = magnitudes(work.bias, static_cast<double>(inputs + 1) * wide_roundoff(work.x));
-  for (Index at = 0; work.bias && at < rows * outputs; ++at) bounds[at] += bias[at % outputs];
-  if (!work.int8_activations) return {bounds};
+  if (!work.int8_activations) return bounds;
 
   Values half_steps(x.size());
   for (Index run = 0; run < rows * inputs; run += 32) {
@@ -107,7 +121,23 @@ inline Bounds error_bounds(const kernel::QuantizedMatmul& work, const kernel::Qu
   }
   const Values rounding = reference::multiply(half_steps, false, weights.magnitudes, true, rows, outputs, inputs);
   for (Index at = 0; at < rows * outputs; ++at) bounds[at] += rounding[at];
+  return bounds;
+}
+
+inline Bounds error_bounds(const kernel::QuantizedMatmul& work, const kernel::QuantizedMatmul& /*exact*/) {
+  Values bounds = product_bounds(work);
+  const Values bias = magnitudes(work.bias, static_cast<double>(work.x.shape[1] + 1) * wide_roundoff(work.x));
+  for (Index at = 0; work.bias && at < work.out.size(); ++at) bounds[at] += bias[at % work.out.shape[1]];
   return {bounds};
+}
+
+inline Bounds error_bounds(const kernel::BlockMatmul& work, const kernel::BlockMatmul& /*exact*/) {
+  return {product_bounds(work)};
+}
+
+/// Only the addition of the offset rounds.
+inline Bounds error_bounds(const kernel::ExpandBlocks& work, const kernel::ExpandBlocks& exact) {
+  return {magnitudes(exact.out, wide_roundoff(work.out))};
 }
 
 inline Bounds error_bounds(const kernel::QuantizedMatmulBackward& work,

@@ -156,4 +156,48 @@ struct QuantizedCase {
             });
 }
 
+/// Any bits, except that the block's 16-bit floats are between 2^-9 and 2^-5 in magnitude.
+inline CaseInput random_blocks(const BlockLayout& layout, Index outputs, Index inputs) {
+  return {{outputs, inputs / layout.size * layout.bytes}, u8, [&layout](Random& random, Index at) {
+            const std::uint64_t byte = random.below(256);
+            const Index place = at % layout.bytes - 1;
+            const bool has_exponent =
+                place == layout.scale_at || (layout.offset_sign != 0 && place == layout.offset_at);
+            return static_cast<double>(has_exponent ? (byte & 0x8F) + 0x18 : byte);
+          }};
+}
+
+[[gnu::cold]] inline void add_block_cases(Table& table) {
+  // Up to 8 rows are streamed past the weights, two at a time.
+  static constexpr std::array<ProductSize, 7> sizes{
+      {{3, 5, 288, true}, {1, 33, 32}, {8, 17, 768}, {19, 35, 544}, {0, 5, 32}, {3, 0, 32}, {3, 5, 0}}};
+  for (const BlockLayout& layout : block_layouts) {
+    const GgufType type = layout.type;
+    const bool is_common = type == GgufType::q4_k || type == GgufType::q6_k;
+    table.add(true, message("dequantize_blocks ", layout.name), {random_blocks(layout, 3, 512)},
+              [=](const AnyOp& op, Tensors& x) { return op.dequantize_blocks({x[0], type}); });
+    const auto add = [&](const ProductSize& size, DType dtype, bool int8_activations) {
+      const Index inputs = round_up(size.depth, layout.size);
+      CaseInput rows = normal({size.rows, inputs}, dtype);
+      rows.tracked = !int8_activations;
+      table.add(size.quick && is_common,
+                message("block_matmul ", layout.name, when(int8_activations, " int8_activations")),
+                {rows, random_blocks(layout, size.columns, inputs)}, [=](const AnyOp& op, Tensors& x) {
+                  return op.block_matmul(x[0], {x[1], type}, {.int8_activations = int8_activations});
+                });
+    };
+    for (const ProductSize& size : sizes) {
+      if (size.rows * size.columns * size.depth == 0 && !is_common) continue;
+      for (const bool int8_activations : {false, true}) add(size, f32, int8_activations);
+    }
+    if (!is_common) continue;
+    add({5, 9, 256}, bf16, false);
+    for (const Index rows : {1, 19}) {
+      add({rows, 8, 256}, f32, true);
+      table.cases.back().name += " with one NaN";
+      table.cases.back().inputs[0].element = [](Random& random, Index at) { return at == 37 ? nan : random.normal(); };
+    }
+  }
+}
+
 }  // namespace quern::detail::conformance

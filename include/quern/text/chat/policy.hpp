@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "quern/text/conversation.hpp"
+#include "quern/text/chat/conversation.hpp"
 
 namespace quern {
 

@@ -8,10 +8,10 @@
 #include <variant>
 #include <vector>
 
-#include "quern/text/added_tokens.hpp"
 #include "quern/text/chat/formats.hpp"
 #include "quern/text/jinja/interpreter.hpp"
 #include "quern/text/tokenizer.hpp"
+#include "quern/text/tokenizer/added_tokens.hpp"
 
 namespace quern::detail {
 

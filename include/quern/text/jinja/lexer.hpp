@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "quern/core/error.hpp"
-#include "quern/text/strings.hpp"
+#include "quern/text/unicode/strings.hpp"
 
 namespace quern::detail::jinja {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "quern/io/json.hpp"
-#include "quern/text/strings.hpp"
+#include "quern/text/unicode/strings.hpp"
 
 namespace quern::detail::jinja {
 

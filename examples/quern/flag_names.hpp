@@ -1,0 +1,32 @@
+// The library's messages name its own options, in backticks. The program shows the flags that set them.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace program {
+
+// clang-format off
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 25> flag_names{{
+    {"`bits`", "--quantize"}, {"`ChatFormat::named`", "--chat-format"},
+    {"`dtype`", "--dtype"}, {"`field`", "--field"}, {"`folder`", "--out"}, {"`format`", "--format"},
+    {"`group`", "--group"}, {"`input_format`", "--input-format"},
+    {"`keep_bytes`", "--keep-bytes"}, {"`load_adapter`", "--adapter"}, {"`out`", "--out"},
+    {"`overwrite`", "--overwrite"}, {"`prepare`", "quern prepare"}, {"`resume`", "--resume"},
+    {"`sample_bytes`", "--sample-bytes"}, {"`scheme`", "--scheme"}, {"`seed`", "--seed"},
+    {"`sequence_length`", "--seq"}, {"`shard_tokens`", "--shard-tokens"}, {"`skip_bad_rows`", "--skip-bad-rows"},
+    {"`steps`", "--steps"}, {"`tokenize_files`", "--text"}, {"`tokenizer`", "--tokenizer"},
+    {"`TokenSource`", "quern train --init-from"}, {"`vocab`", "--vocab"}}};
+// clang-format on
+
+inline std::string with_flag_names(std::string message) {
+  for (const auto& [option, flag] : flag_names) {
+    for (std::size_t at = message.find(option); at != std::string::npos; at = message.find(option, at))
+      message.replace(at, option.size(), flag);
+  }
+  return message;
+}
+
+}  // namespace program

@@ -1,0 +1,27 @@
+// Layers that differ from the rest at a fixed period.
+#pragma once
+
+#include <vector>
+
+#include "quern/models/decoder_config.hpp"
+
+namespace quern::detail {
+
+/// The last layer of each period.
+inline std::vector<Index> every_nth_layer(Index layers, Index period) {
+  std::vector<Index> chosen;
+  for (Index layer = period - 1; layer < layers; layer += period) chosen.push_back(layer);
+  return chosen;
+}
+
+/// The period at which layers have full attention; 0 if they follow none.
+inline Index window_period(const DecoderConfig& config) {
+  Index period = 1;
+  while (period <= config.layers && config.window_of(period - 1) > 0) ++period;
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    if ((config.window_of(layer) == 0) != ((layer + 1) % period == 0)) return 0;
+  }
+  return period;
+}
+
+}  // namespace quern::detail

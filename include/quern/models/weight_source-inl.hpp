@@ -1,0 +1,21 @@
+// The definitions for weight_source.hpp.
+#pragma once
+
+#include "quern/core/compiled.hpp"
+#include "quern/models/gguf/file_source.hpp"
+#include "quern/models/hugging_face/folder_source.hpp"
+#include "quern/models/weight_source.hpp"
+
+namespace quern::detail {
+
+QUERN_INLINE std::unique_ptr<WeightSource> open_weights(const std::filesystem::path& path) {
+  if (is_gguf(path)) return std::make_unique<GgufSource>(path);
+  return std::make_unique<FolderSource>(path);
+}
+
+QUERN_INLINE std::unique_ptr<WeightSource> open_weights(const ModelSource& source) {
+  if (source.is_gguf) return std::make_unique<GgufSource>(source);
+  return std::make_unique<FolderSource>(source);
+}
+
+}  // namespace quern::detail

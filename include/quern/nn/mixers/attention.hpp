@@ -1,0 +1,154 @@
+// Causal self-attention, over whole sequences or over a cache.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "quern/nn/layers.hpp"
+#include "quern/nn/mixers/mixer.hpp"
+
+namespace quern {
+
+/// The sizes and parts of a SelfAttention. The first four must be given. AttentionSpec has more choices.
+struct AttentionConfig {
+  Index width = 0;
+  Index heads = 0;
+  Index kv_heads = 0;
+  Index head_size = 0;
+  Index window = 0;         ///< how many tokens a query sees, itself included; 0 for all
+  Index cache_layer = 0;    ///< its place in the model's `cache_layers()`
+  bool input_bias = false;  ///< on queries, keys and values
+  bool output_bias = false;
+  bool fused = false;                     ///< One layer makes queries, keys and values, and the names are GPT-2's.
+  std::optional<double> head_norm_eps{};  ///< If given, each head of the queries and keys goes through an RMSNorm.
+  double output_gain = 1;
+};
+
+/// An attention layer over rows [tokens, width].
+template <Backend B>
+class SelfAttention : public detail::Mixer<B> {
+ public:
+  SelfAttention(ParameterFactory<B>& make, const std::string& name, const AttentionConfig& config)
+      : SelfAttention(make, name, config.width, spec_of(config), config.cache_layer) {}
+
+  /// `cache_layer` is its place in the model's `cache_layers()`. The layout's angles must be those of `spec.rope`.
+  SelfAttention(ParameterFactory<B>& make, const std::string& name, Index width, const AttentionSpec& spec,
+                Index cache_layer)
+      : spec_(spec),
+        cache_layer_(cache_layer),
+        inputs_(detail::make_linears(make, name, spec.inputs(width))),
+        output_(make, name, spec.output(width)) {
+    if (spec.query_key_norm == QueryKeyNorm::none) return;
+    query_norm_.emplace(make, name + ".q_norm", spec.norm_width(spec.heads), spec.norm);
+    key_norm_.emplace(make, name + ".k_norm", spec.norm_width(spec.kv_heads), spec.norm);
+  }
+
+  CacheLayer cache_layer() const override { return spec_.state(); }
+
+  Tensor<B> operator()(const Tensor<B>& x, const SequenceLayout<B>& layout, Tensor<B> residual = {}) const {
+    return output(attend(x, layout), std::move(residual));
+  }
+
+  /// Attention without the output projection: each token's heads, side by side.
+  Tensor<B> attend(const Tensor<B>& x, const SequenceLayout<B>& layout) const {
+    const Op<B> op(x.backend());
+    const auto [queries, keys, values] = heads_of(x, layout);
+    const Tensor<B> mixed =
+        layout.cache != nullptr
+            ? layout.cache->attend(cache_layer_, queries, keys, values, spec_.scale)
+            : op.sliding_attention_batch(
+                  queries, keys, values,
+                  {.window = spec_.window, .positions = layout.document_positions, .scale = spec_.scale});
+    return op.reshape(mixed, x.shape().with(-1, spec_.heads * spec_.head_size));
+  }
+
+  Tensor<B> mix(const Tensor<B>& x, const SequenceLayout<B>& layout) const override { return attend(x, layout); }
+
+  Tensor<B> output(const Tensor<B>& mixed, Tensor<B> residual) const override {
+    return output_(mixed, std::move(residual));
+  }
+  Tensor<B> output(const Tensor<B>& mixed) const { return output_(mixed); }
+
+  void remember(const Tensor<B>& x, const SequenceLayout<B>& layout) const override {
+    detail::require(layout.cache != nullptr, "attention has no cache to remember in");
+    const Heads heads = heads_of(x, layout);
+    layout.cache->remember(cache_layer_, heads.keys, heads.values);
+  }
+
+ private:
+  /// Each is [sequences, length, heads, size].
+  struct Heads {
+    Tensor<B> queries, keys, values;
+  };
+
+  static AttentionSpec spec_of(const AttentionConfig& config) {
+    return {.heads = config.heads,
+            .kv_heads = config.kv_heads,
+            .head_size = config.head_size,
+            .window = config.window,
+            .input_bias = config.input_bias,
+            .output_bias = config.output_bias,
+            .query_key_norm = config.head_norm_eps ? QueryKeyNorm::each_head : QueryKeyNorm::none,
+            .norm = {.eps = config.head_norm_eps.value_or(0)},
+            .output_gain = config.output_gain,
+            .output_name = config.fused ? "c_proj" : "o_proj",
+            .fused_name = config.fused ? "c_attn" : ""};
+  }
+
+  Heads heads_of(const Tensor<B>& x, const SequenceLayout<B>& layout) const {
+    const Op<B> op(x.backend());
+    const Index query_width = spec_.heads * spec_.head_size, key_width = spec_.kv_heads * spec_.head_size;
+    const Tensor<B> fused = inputs_.size() == 1 ? inputs_[0](x) : Tensor<B>();
+    const auto project = [&](std::size_t input, Index first, Index width) {
+      return fused ? op.slice(fused, -1, first, width) : inputs_[input](x);
+    };
+    const RopeAngles<B>& query_angles = layout.query_angles.cos ? layout.query_angles : layout.angles;
+    return {.queries = scoring_heads(project(0, 0, query_width), layout, query_norm_, query_angles),
+            .keys = scoring_heads(project(1, query_width, key_width), layout, key_norm_, layout.angles),
+            .values = split_heads(project(2, query_width + key_width, key_width), layout)};
+  }
+
+  Tensor<B> split_heads(Tensor<B> rows, const SequenceLayout<B>& layout) const {
+    const Shape shape{layout.sequences, layout.length, rows.shape()[-1] / spec_.head_size, spec_.head_size};
+    const Op<B> op(rows.backend());
+    return op.reshape(std::move(rows), shape);
+  }
+
+  /// Queries or keys, normalized and rotated.
+  Tensor<B> scoring_heads(Tensor<B> rows, const SequenceLayout<B>& layout, const std::optional<Norm<B>>& norm,
+                          const RopeAngles<B>& angles) const {
+    if (norm && spec_.query_key_norm == QueryKeyNorm::all_heads) rows = (*norm)(rows);
+    Tensor<B> heads = split_heads(std::move(rows), layout);
+    if (norm && spec_.query_key_norm == QueryKeyNorm::each_head) heads = (*norm)(heads);
+    if (angles.cos) heads = rotated(std::move(heads), angles);
+    return norm && spec_.query_key_norm == QueryKeyNorm::each_head_after_rope ? (*norm)(heads) : heads;
+  }
+
+  Tensor<B> rotated(Tensor<B> heads, const RopeAngles<B>& angles) const {
+    const Op<B> op(heads.backend());
+    const Index size = spec_.rope ? spec_.rope->size : spec_.head_size;
+    if (size == spec_.head_size) return op.rope(std::move(heads), angles);
+    return op.concat({op.rope(op.slice(heads, 3, 0, size), angles), op.slice(heads, 3, size, spec_.head_size - size)},
+                     3);
+  }
+
+  AttentionSpec spec_;
+  Index cache_layer_;
+  std::vector<Linear<B>> inputs_;
+  Linear<B> output_;
+  std::optional<Norm<B>> query_norm_, key_norm_;
+};
+
+namespace detail {
+
+template <Backend B>
+std::shared_ptr<const Mixer<B>> make_mixer(ParameterFactory<B>& make, const std::string& layer, Index width,
+                                           const AttentionSpec& spec, Index cache_layer) {
+  return std::make_shared<const SelfAttention<B>>(make, dotted(layer, spec.name), width, spec, cache_layer);
+}
+
+}  // namespace detail
+}  // namespace quern

@@ -1,0 +1,38 @@
+// What a decoder asks of the part of a layer that moves information between tokens.
+#pragma once
+
+#include "quern/nn/kv_cache.hpp"
+
+namespace quern {
+
+/// How rows of tokens make up sequences. One serves all the layers of a forward pass that share their angles.
+template <Backend B>
+struct SequenceLayout {
+  Index sequences = 0;
+  Index length = 0;
+  RopeAngles<B> angles{};                ///< undefined if positions are not rotary
+  Tensor<B> document_positions{};        ///< i32 [sequences, length], if documents are packed
+  const CachedPass<B>* cache = nullptr;  ///< if the sequences go on from a cache
+  RopeAngles<B> query_angles{};          ///< if they differ from those of the keys
+};
+
+namespace detail {
+
+/// A mixer over rows [tokens, width]. Only `mix` needs every token, so the last layer can drop rows after it.
+template <Backend B>
+class Mixer {
+ public:
+  virtual ~Mixer() = default;
+
+  /// What it keeps in a cache.
+  virtual CacheLayer cache_layer() const = 0;
+
+  virtual Tensor<B> mix(const Tensor<B>& x, const SequenceLayout<B>& layout) const = 0;
+  /// The output projection of what `mix` gave, plus an optional residual.
+  virtual Tensor<B> output(const Tensor<B>& mixed, Tensor<B> residual) const = 0;
+  /// Only adds the tokens to the layout's cache.
+  virtual void remember(const Tensor<B>& x, const SequenceLayout<B>& layout) const = 0;
+};
+
+}  // namespace detail
+}  // namespace quern

@@ -1,0 +1,79 @@
+// The choices that the quern program makes for a run where its flags leave them open.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "quern/models/hugging_face/peft.hpp"
+#include "quern/models/load.hpp"
+#include "quern/optim/adamw.hpp"
+#include "quern/optim/muon.hpp"
+#include "quern/optim/schedule.hpp"
+
+namespace quern {
+
+/// How a model's parameters are updated.
+struct UpdateRecipe {
+  bool muon = true;                     ///< for the hidden matrices. AdamW updates the rest, or else everything.
+  double muon_lr = 0.02, adamw_lr = 0;  ///< the peak rates
+  double weight_decay = 0;              ///< of the hidden matrices; nothing else decays
+};
+
+/// For training on text. If the model `has_learned` already, the rates that start one would undo much of that.
+inline UpdateRecipe pretraining_recipe(const DecoderConfig& config, bool muon = true, bool has_learned = false) {
+  const auto width = static_cast<double>(config.resolved().width);
+  const double adamw = muon ? 0.1 / std::sqrt(width) : std::min(0.5 / width, 5e-3), caution = has_learned ? 0.1 : 1;
+  return {muon, 0.02 * caution, adamw * caution};
+}
+
+/// A wider model needs smaller steps. Muon's are set to be about as large as AdamW's.
+inline UpdateRecipe finetuning_recipe(const DecoderConfig& config, bool muon = false, bool trains_adapter = false) {
+  const auto width = static_cast<double>(config.resolved().width);
+  const double adamw = trains_adapter ? std::clamp(0.5 / width, 1e-4, 2e-3) : std::min(0.1 / width, 1e-3);
+  return {muon, 0.2 * adamw * std::sqrt(width), adamw};
+}
+
+/// For `linear_schedule`: a warm-up, by default over a twentieth of the steps, and a fall to 0 over the last half.
+inline ScheduleOptions usual_schedule(Index steps, std::optional<Index> warmup_steps = {}) {
+  const Index warmup = warmup_steps.value_or(steps / 20);
+  return {steps, warmup, std::min(steps / 2, steps - warmup)};
+}
+
+/// Gives an optimizer with both rules two groups: the hidden matrices, and the rest.
+template <Backend B>
+void add_groups(auto& optimizer, const std::vector<Parameter<B>>& parameters, const UpdateRecipe& recipe)
+  requires requires { optimizer.add_group(Muon{}, parameters), optimizer.add_group(AdamW{}, parameters); }
+{
+  std::vector<Parameter<B>> hidden, rest;
+  for (const Parameter<B>& parameter : parameters)
+    (parameter.role() == Role::hidden_matrix ? hidden : rest).push_back(parameter);
+  if (recipe.muon) {
+    optimizer.add_group(Muon{.lr = recipe.muon_lr, .weight_decay = recipe.weight_decay}, hidden);
+  } else {
+    optimizer.add_group(AdamW{.lr = recipe.adamw_lr, .weight_decay = recipe.weight_decay}, hidden);
+  }
+  optimizer.add_group(AdamW{.lr = recipe.adamw_lr}, rest);
+}
+
+/// How a float base is held in 8 or 4 bits while an adapter trains. The embedding and head keep 8.
+inline ModelQuantization adapter_base_quantization(int bits) {
+  return {{.bits = bits, .group = 32, .scale_dtype = DType::f16},
+          QuantizationFormat{.bits = 8, .group = 32, .scale_dtype = DType::f16}};
+}
+
+/// The base that a model was loaded from, as exact as it is stored, with a saved adapter attached. Save this in place
+/// of a model whose base was rounded for training. A base that has changed since is refused.
+template <Backend B>
+Decoder<B> with_exact_base(const Decoder<B>& trained, const std::filesystem::path& adapter) {
+  const ModelSource* base = trained.source();
+  detail::require(base != nullptr, "the model was not loaded, so it has no base to read again");
+  Decoder<B> exact =
+      load_from_source(*base, {.precision = detail::exact_precision(*base), .frozen = true}, trained.backend());
+  exact.attach(load_adapter(exact, adapter));
+  return exact;
+}
+
+}  // namespace quern
