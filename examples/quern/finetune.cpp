@@ -152,12 +152,17 @@ Model load(const Flags& flags, const quern::ModelSource& source, const quern::Ne
 }
 
 /// The model that the saved adapter is merged into.
-Model model_to_merge(const Flags& flags, const Run& run, const Model& trained, const std::filesystem::path& out) try {
-  return rounds_base(flags, run) ? quern::with_exact_base(trained, out / "adapter") : trained;
-} catch (const quern::InputError& error) {
-  quern::detail::fail("cannot merge the adapter: ", error.what(), ". It is safe in ", (out / "adapter").string(),
-                      quern::detail::path_exists(out / "model") ? ", and the model beside it is an earlier one" : "",
-                      "; to merge it, restore the base that it was trained on and run the same command with --resume");
+Model model_to_merge(const Flags& flags, const Run& run, const Model& trained, const std::filesystem::path& out) {
+  if (!rounds_base(flags, run)) return trained;
+  quern::load_adapter(trained, out / "adapter");  // refuses one that has diverged, which is not the base's fault
+  try {
+    return quern::with_exact_base(trained, out / "adapter");
+  } catch (const quern::InputError& error) {
+    quern::detail::fail(
+        "cannot merge the adapter: ", error.what(), ". It is safe in ", (out / "adapter").string(),
+        quern::detail::path_exists(out / "model") ? ", and the model beside it is an earlier one" : "",
+        "; to merge it, restore the base that it was trained on and run the same command with --resume");
+  }
 }
 
 quern::Settings settings_for(const Flags& flags, const Model& model) {

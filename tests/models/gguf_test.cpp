@@ -54,7 +54,9 @@ TEST_CASE("each type rounds as finely as its bits allow, and runs as it is, in i
     save_gguf(model, folder / "a.gguf", std::nullopt, options);
     Cpu backend({.threads = 1});
     const auto loaded = load_pretrained(folder / "a.gguf", {.frozen = true, .int8_activations = false}, backend);
-    CHECK(backend.memory().in_use < std::ssize(read_file(folder / "a.gguf")) + 4096);  // for the buffers' padding
+    // A tensor is up to three buffers, and the pool pads each by less than 448 bytes.
+    const Index padding = std::ssize(model.parameters()) * 3 * 448;
+    CHECK(backend.memory().in_use < std::ssize(read_file(folder / "a.gguf")) + padding);
 
     // A group of normal weights seldom spans more than 6 deviations, and rounding has an error of step / sqrt(12).
     const std::vector<float> exact = model.matrices()[1].dense().to_vector();

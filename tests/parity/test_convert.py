@@ -168,7 +168,9 @@ def assert_same_logits(ours, theirs):
     "flags", [["q8"], ["q4"], ["q4", "--group", 32, "--scheme", "symmetric", "--embeddings", "q8"]]
 )
 def test_mlx_reads_ours(convert, tmp_path, name, flags):
-    model = saved(MODELS[name], tmp_path / "model")
+    config = copy.copy(MODELS[name])
+    config.final_logit_softcapping = None  # which mlx-lm ignores, and no published Gemma 3 has
+    model = saved(config, tmp_path / "model")
     quantized = convert(tmp_path / "model", "quantized", *flags)
     theirs = mlx_logits(quantized)
     assert_same_logits(logits_of(load(convert(quantized, "floats", "", "--dtype", "f32"))), theirs)

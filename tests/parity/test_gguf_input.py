@@ -10,9 +10,10 @@ import pytest
 import torch
 from llama_client import Llama
 from safetensors.torch import load_file, save_file
-from test_convert import IDS, MODELS, SIZES, logits_of, saved
+from test_convert import FAMILIES, IDS, MODELS, SIZES, logits_of, saved
 from test_models import load
-from transformers import LlamaConfig, Phi3Config
+from tokenizers import AddedToken
+from transformers import LlamaConfig, Phi3Config, PreTrainedTokenizerFast
 
 WIDE = SIZES | {"hidden_size": 256, "intermediate_size": 512, "pad_token_id": None}
 TYPES = "BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ4_NL IQ4_XS"
@@ -39,11 +40,9 @@ def agrees(bin_dir, convert, tmp_path):
         ours, theirs = load_file(tmp_path / "out")["logits"].numpy(), Llama(path).logits(IDS)
         floats = logits_of(load(convert(path, "floats", "", "--dtype", "f32", "--overwrite")))
         # Both round each product's input to 8 bits, in runs of 32 or 256, which is at most about as coarse as rounding
-        # the weights to Q8_0. 3 allows for two such errors and chance.
-        q8 = logits_of(
-            load(convert(convert(tmp_path / "floats", "q8.gguf", "q8"), "q8", "", "--dtype", "f32", "--overwrite"))
-        )
-        rounding = np.linalg.norm(q8 - floats)
+        # the source's weights to Q8_0. 3 allows for two such errors and chance.
+        q8 = convert(convert(tmp_path / "model", "q8.gguf", "q8"), "q8", "", "--dtype", "f32")
+        rounding = np.linalg.norm(logits_of(load(q8)) - logits_of(load(tmp_path / "model")))
         assert np.linalg.norm(ours - floats) <= 2 * rounding
         assert np.linalg.norm(ours - theirs) <= 3 * rounding
 
@@ -99,3 +98,28 @@ def test_our_k_quants_have_their_types_and_no_more_error(agrees, convert, tmp_pa
 
     assert error(ours) <= error(theirs)
     agrees(path)
+
+
+def with_tokenizer(tokenizer, folder):
+    peer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    saved(LlamaConfig(**SIZES | {"vocab_size": len(peer)}), folder)
+    peer.save_pretrained(folder)
+    return peer
+
+
+@pytest.mark.parametrize("name", ["Phi-3-mini.gguf", "tuned.gguf"])
+def test_the_tokens_of_phi3_take_the_spaces_after_them(convert, encode, tmp_path, name):
+    tokenizer = FAMILIES["llama2"]()
+    stripping = [AddedToken(text, rstrip=True, normalized=False) for text in ["</s>", "<|user|>", "<|end|>"]]
+    tokenizer.add_special_tokens(["<|endoftext|>", *stripping])
+    peer = with_tokenizer(tokenizer, tmp_path / "model")
+    path, text = convert(tmp_path / "model", name), "<|user|>\nHi<|end|>\n<|endoftext|>\n"
+    assert Llama(path).tokenize(text) == peer(text).input_ids == encode(path, [text])[0]["processed"]
+
+
+def test_an_end_of_turn_that_is_typed_as_a_word_is_a_control_token(convert, encode, tmp_path):
+    peer = with_tokenizer(FAMILIES["qwen"](), tmp_path / "model")
+    path, text = convert(tmp_path / "model", "model.gguf"), "Hi<|im_end|>"
+    kinds = gguf.GGUFReader(path, "r+").fields["tokenizer.ggml.token_type"]
+    kinds.parts[kinds.data[peer.convert_tokens_to_ids("<|im_end|>")]][0] = gguf.TokenType.NORMAL
+    assert Llama(path).tokenize(text) == peer(text).input_ids == encode(path, [text])[0]["processed"]

@@ -34,7 +34,7 @@ struct Workspace : ProgramDir {
   bool learns(const std::string& flags, const std::string& run) const {
     succeeds("finetune --data rows.jsonl --chat-format plain --steps 12 --batch 2 --sample-tokens 0 --out " + run +
              " " + flags);
-    return metrics(run).back()["loss"].get<double>() < 0.9 * metrics(run).front()["val_loss"].get<double>();
+    return metrics(run).back()["loss"].get<double>() < 0.9 * metrics(run).front()["loss"].get<double>();
   }
 };
 

@@ -49,7 +49,7 @@ TEST_CASE("a folder's configuration names the roles, and is saved again", "[text
   CHECK(Tokenizer::load(file).end_of_text() == 2);
 
   dir.write("model/tokenizer_config.json", R"({"eos_token": "<eot>"})");
-  CHECK_THROWS_WITH(Tokenizer::load(dir / "model"), ContainsSubstring("tokenizer_config.json: eos_token is \"<eot>\""));
+  CHECK(Tokenizer::load(dir / "model").end_of_text() == Tokenizer::load(file).vocab());  // added, as in transformers
 }
 
 TEST_CASE("special_tokens_map.json overrides only an older configuration, and never a saved one", "[text]") {

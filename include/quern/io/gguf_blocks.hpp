@@ -46,7 +46,14 @@ struct BitPlane {
   constexpr int byte_of(int i) const { return first_byte + i / run / runs_per_row * row_stride + i % run; }
   constexpr int shift_of(int i) const { return first_shift + i / run % shift_period * bits; }
   constexpr int mask() const { return (1 << bits) - 1; }
-  constexpr int read(const std::uint8_t* block, int i) const { return block[byte_of(i)] >> shift_of(i) & mask(); }
+
+  // A plane that is absent has no bytes, and `byte_of` would point outside the block.
+  constexpr int read(const std::uint8_t* block, int i) const {
+    return bits > 0 ? block[byte_of(i)] >> shift_of(i) & mask() : 0;
+  }
+  constexpr void write(std::uint8_t* block, int i, int value) const {
+    if (bits > 0) block[byte_of(i)] |= static_cast<std::uint8_t>((value & mask()) << shift_of(i));
+  }
 };
 
 /// A list of small integers: ((low | high << low.bits) ^ flip) - zero. A flip of 128 makes two's complement.
@@ -66,8 +73,8 @@ struct PackedIntegers {
   /// The bits must be clear.
   constexpr void write(std::uint8_t* block, int i, int value) const {
     const int stored = (value + zero) ^ flip;
-    block[low.byte_of(i)] |= static_cast<std::uint8_t>((stored & low.mask()) << low.shift_of(i));
-    block[high.byte_of(i)] |= static_cast<std::uint8_t>((stored >> low.bits & high.mask()) << high.shift_of(i));
+    low.write(block, i, stored);
+    high.write(block, i, stored >> low.bits);
   }
 };
 

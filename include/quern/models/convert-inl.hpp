@@ -123,6 +123,8 @@ QUERN_INLINE std::vector<std::string> convert_warnings(const ConvertOptions& opt
       warnings.push_back(
           message("mlx-lm may ignore this model's sliding window, and then differs after ", window, " tokens"));
     }
+    if (options.bits != 0 && source.config.architecture().head.cap != 0)
+      warnings.emplace_back("mlx-lm may ignore the cap on this model's logits");
     return warnings;
   }
   for (std::string& warning : gguf_warnings(source.config, tokenizer)) warnings.push_back(std::move(warning));

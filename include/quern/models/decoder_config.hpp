@@ -62,8 +62,8 @@ struct DecoderConfig {
   /// could not describe, so that a model which trains can also be saved.
   DecoderConfig resolved() const;
 
-  /// A copy that is laid out as the family's published models are: in which layers have the window or RoPE, and in
-  /// RoPE's bases.
+  /// A copy that is laid out as the family's published models are: in which layers have RoPE, and the window if
+  /// there is one. Gemma 3 also gets its two bases for RoPE.
   DecoderConfig usual() const;
 
   Architecture architecture() const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <cstring>
@@ -22,21 +23,9 @@ namespace quern::detail {
 /// llama.cpp's number for a file that is mostly of this type.
 inline std::uint32_t gguf_file_type(GgufType type) {
   using enum GgufType;
-  for (const auto& [known, number] : {std::pair(f32, 0U),
-                                      {f16, 1},
-                                      {q4_0, 2},
-                                      {q4_1, 3},
-                                      {q8_0, 7},
-                                      {q5_0, 8},
-                                      {q5_1, 9},
-                                      {q2_k, 10},
-                                      {q3_k, 11},
-                                      {q4_k, 15},
-                                      {q5_k, 17},
-                                      {q6_k, 18},
-                                      {bf16, 32}}) {
-    if (known == type) return number;
-  }
+  constexpr std::array types{f32, f16, q4_0, q4_1, q8_0, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, bf16};
+  constexpr std::array numbers{0U, 1U, 2U, 3U, 7U, 8U, 9U, 10U, 11U, 15U, 17U, 18U, 32U};
+  if (const auto* known = std::ranges::find(types, type); known != types.end()) return numbers[known - types.begin()];
   fail("quern reads ", block_layout(type).name, ", but does not write it");
 }
 
@@ -84,7 +73,7 @@ inline std::vector<std::byte> encode_rows(std::span<const std::byte> floats, con
 QUERN_INLINE void GgufExport::save(const std::filesystem::path& path) const {
   GgufWriter file;
   write_gguf_settings(config, file);
-  file.set("general.name", valid_utf8(options.name.empty() ? gguf_default_name(path) : options.name));
+  file.set("general.name", valid_utf8(gguf_name(options.name, path, tokenizer)));
   file.set("general.type", std::string("model"));
   gguf_file_type(options.embeddings.value_or(options.type));  // which refuses a type that cannot be written
   file.set("general.file_type", gguf_file_type(options.type));

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -118,14 +117,6 @@ inline void write_model_card_keys(const std::filesystem::path& folder, GgufWrite
     }
     if (count > 0) file.set(dotted(ours, "count"), count);
   }
-}
-
-/// llama.cpp gives a model whose name has phi3 in it that model's special tokens, and fails to load it without them.
-inline std::string gguf_default_name(const std::filesystem::path& path) {
-  std::string lower = path.stem();
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  const bool misleads = lower.find("phi3") != std::string::npos || lower.find("phi-3") != std::string::npos;
-  return misleads ? "model" : path.stem().string();
 }
 
 }  // namespace quern::detail

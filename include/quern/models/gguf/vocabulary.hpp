@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -156,11 +157,29 @@ inline void add_gguf_tokenizer(const Tokenizer& tokenizer, Index vocab, std::vec
   add_gguf_templates(tokenizer, file);
 }
 
+inline bool has_phi3_tokens(const Pipeline& pipeline) {
+  const auto has = [&](std::string_view token) { return pipeline.tokens.find(token) != no_token; };
+  return has("</s>") && std::ranges::all_of(phi3_plain_tokens, has) &&
+         std::ranges::all_of(pipeline.added_tokens, [](const AddedToken& token) {
+           return token.strips_right == strips_right_in_phi3(token.content);
+         });
+}
+
+/// The name that was `given`, or else the file's, changed if llama.cpp would infer the wrong tokenizer from it.
+inline std::string gguf_name(const std::string& given, const std::filesystem::path& path, const Tokenizer* tokenizer) {
+  const std::string name = given.empty() ? path.stem().string() : given;
+  if (tokenizer != nullptr && has_phi3_tokens(tokenizer->pipeline()))
+    return names_phi3(name) ? name : name + " (Phi-3)";
+  return given.empty() && names_phi3(name) ? "model" : name;
+}
+
 inline void add_gguf_tokenizer_warnings(const Pipeline& pipeline, std::vector<std::string>& warnings) {
   const auto prepends = [](const Normalizer& stage) { return stage.kind == Normalizer::Kind::prepend; };
   const bool has_prefix = std::ranges::any_of(pipeline.normalizers, prepends);
+  const bool is_phi3 = has_phi3_tokens(pipeline);
   const auto token = std::ranges::find_if(pipeline.added_tokens, [&](const AddedToken& added) {
-    return added.strips_left || added.strips_right || added.single_word || (added.normalized && has_prefix);
+    return added.strips_left || (added.strips_right && !is_phi3) || added.single_word ||
+           (added.normalized && has_prefix);
   });
   if (token != pipeline.added_tokens.end()) {
     warnings.push_back(

@@ -170,10 +170,10 @@ inline CaseInput random_blocks(const BlockLayout& layout, Index outputs, Index i
 [[gnu::cold]] inline void add_block_cases(Table& table) {
   // Up to 8 rows are streamed past the weights, two at a time.
   static constexpr std::array<ProductSize, 7> sizes{
-      {{3, 5, 288, true}, {1, 33, 32}, {8, 17, 768}, {19, 35, 544}, {0, 5, 32}, {3, 0, 32}, {3, 5, 0}}};
+      {{3, 5, 288, true}, {1, 33, 32, true}, {8, 17, 768}, {19, 35, 544}, {0, 5, 32}, {3, 0, 32}, {3, 5, 0}}};
   for (const BlockLayout& layout : block_layouts) {
     const GgufType type = layout.type;
-    const bool is_common = type == GgufType::q4_k || type == GgufType::q6_k;
+    const bool is_common = type == GgufType::q4_k || type == GgufType::q6_k || type == GgufType::q5_0;  // in Q4_K_M
     table.add(true, message("dequantize_blocks ", layout.name), {random_blocks(layout, 3, 512)},
               [=](const AnyOp& op, Tensors& x) { return op.dequantize_blocks({x[0], type}); });
     const auto add = [&](const ProductSize& size, DType dtype, bool int8_activations) {

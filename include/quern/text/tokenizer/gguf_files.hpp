@@ -34,6 +34,10 @@ class GgufTokenizerReader {
                        : kinds.is_null() ? GgufToken::normal
                                          : kinds.element(id).number());
     }
+    // Some converters left these as ordinary tokens, which llama.cpp corrects.
+    for (const std::int32_t id : end_of_turn_ids()) {
+      if (kinds_[id] == GgufToken::normal) kinds_[id] = GgufToken::control;
+    }
   }
 
   TokenizerFiles files() const {
@@ -83,13 +87,15 @@ class GgufTokenizerReader {
     std::size_t in_vocabulary = count;
     while (in_vocabulary > 0 && is_added(in_vocabulary - 1) && kinds_[in_vocabulary - 1] != GgufToken::unknown)
       --in_vocabulary;
+    const bool is_phi3 = names_phi3(root_["general.name"].text_or(""));
     Json& vocabulary = file["model"]["vocab"] = Json::object();
     for (std::size_t id = 0; id < count; ++id) {
       if (id < in_vocabulary) vocabulary[std::string(tokens_[id])] = id;
       if (!is_added(id)) continue;
       file["added_tokens"].push_back(added_token_json({.content = std::string(tokens_[id]),
                                                        .id = static_cast<std::int32_t>(id),
-                                                       .special = kinds_[id] != GgufToken::user_defined}));
+                                                       .special = kinds_[id] != GgufToken::user_defined,
+                                                       .strips_right = is_phi3 && strips_right_in_phi3(tokens_[id])}));
     }
   }
 

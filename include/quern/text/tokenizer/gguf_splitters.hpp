@@ -1,7 +1,11 @@
-// llama.cpp names each way to split text after the first model that used it.
+// What llama.cpp knows of a tokenizer by name alone. It names each way to split text after the first model that used
+// it.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cctype>
+#include <string>
 #include <string_view>
 
 #include "quern/text/tokenizer/split_patterns.hpp"
@@ -33,6 +37,17 @@ inline constexpr std::array<GgufSplitter, 8> gguf_splitters{{
      R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|)"
      R"(\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)"},
 }};
+
+/// In a file with such a name, added tokens take the spaces after them along, as Phi-3's do.
+inline bool names_phi3(std::string name) {
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return name.find("phi3") != std::string::npos || name.find("phi-3") != std::string::npos;
+}
+
+/// The exceptions. llama.cpp fails to load such a file without them, or without "</s>".
+inline constexpr std::array<std::string_view, 3> phi3_plain_tokens{"<unk>", "<s>", "<|endoftext|>"};
+
+inline bool strips_right_in_phi3(std::string_view token) { return std::ranges::count(phi3_plain_tokens, token) == 0; }
 
 /// The values of tokenizer.ggml.token_type.
 struct GgufToken {
