@@ -90,8 +90,8 @@ def convert(program: Path, model: Path, out: Path, scheme: str, *flags: str) -> 
 
 def compare(options: argparse.Namespace, folder: Path, scheme: str) -> None:
     program = options.bin / "quern"
-    ours = convert(program, options.model, folder / scheme, scheme)
     theirs = convert(program, options.model, folder / f"{scheme}.gguf", scheme, "--format", "gguf")
+    ours = theirs if scheme == "q4_k_m" else convert(program, options.model, folder / scheme, scheme)
     for work in (WORKLOADS[name] for name in options.workload):
         peers = [Peer(theirs, work, options.threads, flash) for flash in (True, False)]
         runs = []
@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--model", type=Path, required=True, help="a Hugging Face folder of floats")
     parser.add_argument("--bin", type=Path, default=Path("build/release/bin"), help="where quern is")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the converted models between runs")
-    parser.add_argument("--quantize", nargs="+", choices=["q4", "q8"], default=["q4", "q8"])
+    parser.add_argument("--quantize", nargs="+", choices=["q4", "q8", "q4_k_m"], default=["q4", "q8"])
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--runs", type=int, default=5)

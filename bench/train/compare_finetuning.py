@@ -51,6 +51,7 @@ def compare(options: argparse.Namespace, rank: int, scratch: Path) -> None:
     chat, rows, output = scratch / "chat.jsonl", scratch / "rows.jsonl", scratch / "output"
     write_conversations(chat, steps * BATCH)
     quern = [options.bin / "quern", "finetune", "--model", options.model, "--data", chat, "--seq", LENGTH]
+    quern += ["--chat-format", options.chat_format]
     run([*quern, "--dry-run"], {}, rows)
     quern += ["--batch", BATCH, "--steps", steps, "--val-fraction", 0, "--lora-rank", rank]
     script = Path(__file__).with_name("pytorch_finetuning.py")
@@ -85,6 +86,7 @@ def compare(options: argparse.Namespace, rank: int, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, required=True, help="a Hugging Face folder")
+    parser.add_argument("--chat-format", default="auto", help="both sides get the ids that it gives")
     parser.add_argument("--bin", type=Path, default=Path("build/bench/bin"), help="where quern is")
     parser.add_argument("--python", nargs="*", default=[sys.executable], help="one for each build of PyTorch")
     parser.add_argument("--setup", nargs="+", choices=SETUPS, default=list(SETUPS))

@@ -154,7 +154,8 @@ Model load(const Flags& flags, const quern::ModelSource& source, const quern::Ne
 /// The model that the saved adapter is merged into.
 Model model_to_merge(const Flags& flags, const Run& run, const Model& trained, const std::filesystem::path& out) {
   if (!rounds_base(flags, run)) return trained;
-  quern::load_adapter(trained, out / "adapter");  // refuses one that has diverged, which is not the base's fault
+  // This refuses an adapter that has diverged, which is not the base's fault.
+  static_cast<void>(quern::load_adapter(trained, out / "adapter"));
   try {
     return quern::with_exact_base(trained, out / "adapter");
   } catch (const quern::InputError& error) {
@@ -188,8 +189,8 @@ void train(Flags& flags, Run& run) {
   if (source.quantization && !flags.quantize.empty())
     std::cerr << "warning: " << flags.model
               << " is quantized already, and --quantize leaves those layers as they are\n";
-  require(flags.run.seq <= source.config.context, "--seq ", flags.run.seq, " is more than the model's context of ",
-          source.config.context);
+  require(flags.run.seq <= source.config.usable_context(), "--seq ", flags.run.seq,
+          " is more than the model's context of ", source.config.usable_context());
   if (source.is_text_half && !flags.no_merge) std::cerr << "warning: " << quern::detail::text_half_warning << '\n';
   const auto original = quern::Tokenizer::load(flags.model);
   const auto format = quern::ChatFormat::named(flags.chat_format, original);

@@ -80,7 +80,8 @@ TEST_CASE("quantize gives the model that convert writes, and calibrates unless t
 TEST_CASE("every family converts, and keeps its number of parameters") {
   for (const DecoderConfig& config : every_family()) {
     const Workspace here(config);
-    CHECK(here.run({.out = "q4", .bits = 4, .embedding_bits = 8}).warnings.size() == (config.window > 0 ? 1U : 0U));
+    CHECK(here.run({.out = "q4", .bits = 4, .embedding_bits = 8}).warnings.size() ==
+          (config.window > 0 ? 1U : 0U) + (config.architecture().head.cap != 0 ? 1U : 0U));
     CHECK(here.report("q4")["parameters"] == config.weights());
   }
 }

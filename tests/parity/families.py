@@ -39,7 +39,7 @@ def newer_families(sizes):
         "llama-dynamic-odd": hf.LlamaConfig(
             **sizes,
             max_position_embeddings=32,
-            rope_parameters={"rope_type": "dynamic", "factor": 2.0},
+            rope_parameters={"rope_type": "dynamic", "factor": 4.0},
             hidden_act="gelu_pytorch_tanh",
         ),
         "ministral-odd": hf.MinistralConfig(**sizes, **irregular, head_dim=head, hidden_act="relu2"),

@@ -169,7 +169,8 @@ def assert_same_logits(ours, theirs):
 )
 def test_mlx_reads_ours(convert, tmp_path, name, flags):
     config = copy.copy(MODELS[name])
-    config.final_logit_softcapping = None  # which mlx-lm ignores, and no published Gemma 3 has
+    if name == "gemma3":  # mlx-lm ignores the cap, which no published model has, and rounds sqrt(width) to bf16.
+        config.final_logit_softcapping, config.hidden_size = None, 256
     model = saved(config, tmp_path / "model")
     quantized = convert(tmp_path / "model", "quantized", *flags)
     theirs = mlx_logits(quantized)

@@ -22,6 +22,8 @@ FAMILIES = {
     "qwen3": hf.Qwen3Config(**SIZES, **COMMON, head_dim=32),
     "gpt2": hf.GPT2Config(n_embd=64, n_layer=2, n_head=4, **COMMON),
 } | newer_families(SIZES | COMMON)
+for name in ["gemma3", "olmo2"]:
+    FAMILIES[name].tie_word_embeddings = False  # With random weights they would only repeat the last token.
 PROMPTS = ["a", "Grüße aus Köln", "A prompt that is far longer than the window, and than a chunk too.", "b c d"]
 
 
@@ -67,7 +69,7 @@ def test_greedy_text_of_each_family_alone_and_in_a_batch(generate, tmp_path, fam
     expected = [greedy(copy.deepcopy(model), tokenizer.encode(prompt).ids, 60, **settings) for prompt in PROMPTS]
     assert all(len(set(ids)) > 5 for ids in expected)
     for flags in (["--batch", 1], ["--batch", 4], ["--batch", 3, "--chunk", 5]):
-        ours = generate(tmp_path, PROMPTS, "--temperature", 0, "--max-tokens", 60, "--context", 256, *flags)
+        ours = generate(tmp_path, PROMPTS, "--temperature", 0, "--max-tokens", 60, "--context", 128, *flags)
         assert [result["ids"] for result in ours] == expected
         assert [result["text"] for result in ours] == [tokenizer.decode(ids) for ids in expected]
 

@@ -32,7 +32,7 @@ class Decoder : public Module<B> {
   const DecoderConfig& config() const { return config_; }
   const Architecture& architecture() const { return *architecture_; }
   Index vocab() const { return config_.vocab; }
-  Index context() const { return config_.context; }
+  Index context() const { return config_.usable_context(); }
   /// The folder or file that it was loaded from; null if it was not.
   const ModelSource* source() const { return source_.get(); }
   /// The ids that end a text, according to that source.

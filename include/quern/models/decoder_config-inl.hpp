@@ -126,6 +126,12 @@ QUERN_INLINE Index DecoderConfig::window_of(Index layer) const {
   return std::count(full_attention_layers.begin(), full_attention_layers.end(), layer) > 0 ? 0 : window;
 }
 
+QUERN_INLINE Index DecoderConfig::usable_context() const {
+  if (!rope_scaling || rope_scaling->kind != RopeScalingKind::dynamic) return context;
+  return std::max(context,
+                  static_cast<Index>(std::min(rope_scaling->factor * static_cast<double>(context), 0x1p31 - 1)));
+}
+
 QUERN_INLINE DecoderConfig DecoderConfig::resolved() const {
   const detail::FamilyInfo& info = detail::info_of(family);
   DecoderConfig config = *this;

@@ -58,6 +58,9 @@ struct DecoderConfig {
 
   Index window_of(Index layer) const;
 
+  /// The context, times the factor of dynamic RoPE, which only begins to act beyond it.
+  Index usable_context() const;
+
   /// A copy with every size and setting filled in. It refuses sizes that cannot be, and what the family's config.json
   /// could not describe, so that a model which trains can also be saved.
   DecoderConfig resolved() const;

@@ -151,6 +151,7 @@ inline void add_named_tokens(const JsonField& config, Pipeline& pipeline) {
   for (const AddedToken& token : pipeline.added_tokens) added.insert(token.content);
   for (const JsonField& field : named_tokens(config, pipeline.tokens)) {
     Json token = field.json().is_object() ? field.json() : Json{{"content", field.text()}};
+    if (field.json().is_object()) token.emplace("normalized", !field["special"].flag_or(false));
     token["special"] = true;
     const std::string content = field.with_value(token)["content"].text();
     const std::int32_t known = pipeline.tokens.find(content);
