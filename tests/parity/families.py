@@ -105,6 +105,8 @@ def newer_families(sizes):
             hidden_act="gelu_pytorch_tanh",
             rope_parameters=plain | {"llama_4_scaling_beta": 0.4, "original_max_position_embeddings": 9},
         ),
+        "arcee": hf.ArceeConfig(**long, head_dim=32, rope_parameters=yarn()),
+        "arcee-odd": hf.ArceeConfig(**sizes, attention_bias=True, mlp_bias=True, hidden_act="silu"),
         "nanochat-odd": hf.NanoChatConfig(
             **long, final_logit_softcapping=3.0, attention_bias=True, rope_parameters=yarn()
         ),

@@ -1,6 +1,7 @@
 // The families. Each takes the next number; docs/extending.md shows how to add one.
 #pragma once
 
+#include "quern/models/families/arcee.hpp"
 #include "quern/models/families/gemma3.hpp"
 #include "quern/models/families/gpt2.hpp"
 #include "quern/models/families/granite.hpp"
