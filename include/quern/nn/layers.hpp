@@ -123,6 +123,7 @@ class FeedForward {
     const Op<B> op(x.backend());
     // Named, because compilers differ in the order of arguments, and the order of ops is that of the gradients' sum.
     Tensor<B> gate = inputs_[0](x);
+    if (inputs_.size() == 1 && spec_.activation == Activation::silu) return op.swiglu_of_halves(gate);
     const Tensor<B> up = inputs_.size() == 2 ? inputs_[1](x) : op.slice(gate, -1, spec_.hidden, spec_.hidden);
     if (inputs_.size() == 1) gate = op.slice(gate, -1, 0, spec_.hidden);
     return spec_.activation == Activation::silu ? op.swiglu(gate, up) : op.multiply(activated(gate), up);

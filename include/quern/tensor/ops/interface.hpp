@@ -192,6 +192,8 @@ class Op {
   Tensor rope(Tensor heads, const RopeAngles<B>& angles) const { return rotate(std::move(heads), angles, false); }
   /// silu(gate) * up.
   Tensor swiglu(const Tensor& gate, const Tensor& up) const;
+  /// The same, for a gate and an up that are the halves of the last axis.
+  Tensor swiglu_of_halves(const Tensor& both) const;
   /// GELU in its tanh form, as GPT-2 has it.
   Tensor gelu(const Tensor& x) const;
   /// `slots`, if given, say which ring of a cache each sequence uses; otherwise sequence i uses ring i.
@@ -276,6 +278,8 @@ class Op {
   Tensor reduce(std::string_view name, ReduceKind kind, const Tensor& x, ReduceOptions options) const;
   Tensor slice_at(const Tensor& x, int axis, Index start, const Tensor& offset, Index length) const;
   void update_slice_at(const Tensor& target, const Tensor& update, int axis, Index start, const Tensor& offset) const;
+  /// The gradient goes to `sources`: the gate and the up, or the tensor whose halves they are.
+  Tensor swiglu_from(const std::vector<Tensor>& sources, const Tensor& gate, const Tensor& up) const;
   Tensor roll_by(const Tensor& x, Index shift, const Tensor& offset, int axis, const RollOptions& options) const;
   Tensor scatter_into(Tensor base, const Shape& shape, const Tensor& indices, const Tensor& updates, int axis) const;
   Tensor rotate(Tensor heads, const RopeAngles<B>& angles, bool inverse) const;

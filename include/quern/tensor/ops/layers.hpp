@@ -97,9 +97,24 @@ Tensor<B> Op<B>::swiglu(const Tensor& gate, const Tensor& up) const {
   check(name, gate, up);
   detail::require(is_float(gate.dtype()) && gate.dtype() == up.dtype() && gate.shape() == up.shape(), name, ": ", gate,
                   " and ", up, " must be floats of one type and shape");
+  return swiglu_from({gate, up}, gate, up);
+}
+
+template <Backend B>
+Tensor<B> Op<B>::swiglu_of_halves(const Tensor& both) const {
+  check("swiglu_of_halves", both);
+  detail::require(is_float(both.dtype()) && both.rank() > 0 && both.shape()[-1] % 2 == 0, "swiglu_of_halves: ", both,
+                  " must be floats with an even last axis");
+  const Index half = both.shape()[-1] / 2;
+  return swiglu_from({both}, slice(both.detached(), -1, 0, half), slice(both.detached(), -1, half, half));
+}
+
+template <Backend B>
+Tensor<B> Op<B>::swiglu_from(const std::vector<Tensor>& sources, const Tensor& gate, const Tensor& up) const {
+  static constexpr std::string_view name = "swiglu";
   Tensor out = empty(gate.shape(), gate.dtype());
   run(kernel::Swiglu{out.array_, input(name, gate), input(name, up)});
-  out = record(name, std::move(out), {gate, up}, [gates = Saved(gate), ups = Saved(up)](Backward<B>& back) mutable {
+  auto rule = [gates = Saved(gate), ups = Saved(up), are_halves = sources.size() == 1](Backward<B>& back) mutable {
     const Op& op = back.op;
     const Tensor g = gates.release();
     const Tensor u = ups.release();
@@ -107,9 +122,12 @@ Tensor<B> Op<B>::swiglu(const Tensor& gate, const Tensor& up) const {
     Tensor up_gradient = op.reuse(u, u.shape(), u.dtype());
     op.run(kernel::SwigluBackward{gate_gradient.array_, up_gradient.array_, op.input(name, back.gradient),
                                   op.input(name, g), op.input(name, u)});
+    // The gradients of two slices would each be padded with zeros, and then added.
+    if (are_halves) return back.add(0, op.concat({gate_gradient, up_gradient}, -1));
     back.add(0, std::move(gate_gradient));
     back.add(1, std::move(up_gradient));
-  });
+  };
+  out = record(name, std::move(out), sources, std::move(rule));
   // The inputs are kept anyway, and making this again costs under 1% of a step for a sixth of its activations.
   if (detail::Node<B>* node = detail::Tape<B>::node_of(out)) {
     node->recompute = [op = *this, gates = Saved(gate), ups = Saved(up)] { return op.swiglu(*gates, *ups); };
