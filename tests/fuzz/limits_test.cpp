@@ -9,6 +9,7 @@
 #include "quern/data/conversations/row_file.hpp"
 #include "quern/data/inspect.hpp"
 #include "quern/data/prepare/corpus_reader.hpp"
+#include "quern/models/hugging_face/weight_files.hpp"
 #include "quern/models/load.hpp"
 #include "quern/optim/state_file.hpp"
 #include "quern/train/checkpoint_record.hpp"

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <functional>
 #include <iomanip>
+#include <iterator>
 #include <string>
 
 #include "quern/io/exit_guard.hpp"
@@ -43,8 +44,8 @@ struct Workspace : ProgramDir {
   }
 
   Index steps_taken() const {
-    const auto file = path() / "run/metrics.jsonl";
-    return detail::path_exists(file) ? std::ranges::count(read_file(file), '\n') : 0;
+    std::ifstream file(path() / "run/metrics.jsonl");  // read_file refuses one that grows as it is read
+    return std::count(std::istreambuf_iterator<char>(file), {}, '\n');
   }
   void await_steps(Child& run, Index more) const {
     const Index wanted = steps_taken() + more;

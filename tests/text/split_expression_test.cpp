@@ -37,7 +37,7 @@ TEST_CASE("an expression finds the matches that a backtracking matcher would, an
 TEST_CASE("the automaton splits as the built-in scanners do", "[text]") {
   const std::string text = mixed_text(1, 20000);
   for (const auto pattern : {detail::SplitPattern::gpt2, detail::SplitPattern::llama3, detail::SplitPattern::qwen}) {
-    const detail::SplitAutomaton automaton(std::string(detail::split_expressions[static_cast<int>(pattern)]));
+    const detail::SplitAutomaton automaton{std::string(detail::split_expressions[static_cast<int>(pattern)])};
     CHECK((split(automaton, text) == pieces_of(detail::WordScanner(pattern, text), text)));
     CHECK(automaton.covers_all_text());
   }

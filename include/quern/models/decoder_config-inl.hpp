@@ -118,6 +118,7 @@ QUERN_INLINE std::string_view name_of(ModelFamily family) { return detail::info_
 
 QUERN_INLINE std::vector<std::string> family_names() {
   std::vector<std::string> names;
+  names.reserve(detail::family_infos.size());
   for (const detail::FamilyInfo* family : detail::family_infos) names.emplace_back(family->name);
   return names;
 }

@@ -80,7 +80,7 @@ inline std::vector<float> read_gguf_divisors(const GgufFile& file, const char* n
 /// The file has only the result of Llama 3's scaling. If the published settings give it they are kept, and if not
 /// LongRoPE can say the same.
 inline RopeScaling scaling_with_divisors(const DecoderConfig& config, const std::vector<float>& divisors) {
-  const RopeScaling llama3{.factor = as_written(divisors.empty() ? 1 : divisors.back())};
+  RopeScaling llama3{.factor = as_written(divisors.empty() ? 1 : divisors.back())};
   const auto is_near = [](float a, float b) { return std::abs(a - b) <= 0x1p-20F * b; };  // a few roundings
   if (std::ranges::equal(rope_divisors(config, llama3), divisors, is_near)) return llama3;
   return {.factor = 1,

@@ -76,9 +76,8 @@ class ExpressionParser {
 
   int number(std::string_view digits, int base, int most) const {
     int value = -1;
-    const char* end = digits.data() + digits.size();
-    if (std::from_chars(digits.data(), end, value, base).ptr != end || value < 0 || value > most)
-      refuse("a bad number");
+    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), value, base).ptr;
+    if (end != digits.data() + digits.size() || value < 0 || value > most) refuse("a bad number");
     return value;
   }
 
