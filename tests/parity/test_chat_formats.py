@@ -117,7 +117,7 @@ def test_system_prompt_that_the_template_loses(render, tmp_path):
 @pytest.mark.parametrize("template", ["gemma", "phi3", "phi4", "cohere", "deepseekv3", "gptoss"])
 def test_other_family_is_refused(render, tmp_path, template):
     save(tmp_path, "qwen", CHATML, published(template))
-    assert "--chat-format" in render(tmp_path, CONVERSATIONS)
+    assert "does not write a format that quern knows" in render(tmp_path, CONVERSATIONS)
 
 
 @pytest.mark.parametrize("name", ["chatml", "llama3", "mistral", "plain"])

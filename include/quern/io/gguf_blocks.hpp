@@ -36,12 +36,24 @@ namespace detail {
 /// Some bits of each of a list of numbers. A run of numbers lies in consecutive bytes. The next run takes the next bits
 /// of the same bytes, until those are full.
 struct BitPlane {
+  constexpr BitPlane() = default;
+  constexpr BitPlane(int start, int width, int length, int shift = 0)
+      : BitPlane(start, width, length, shift, 8 / width, length, 8 / width) {}
+  /// Only the scales of Q4_K and Q5_K need the last three.
+  constexpr BitPlane(int start, int width, int length, int shift, int runs, int stride, int period)
+      : first_byte(start),
+        bits(width),
+        run(length),
+        first_shift(shift),
+        runs_per_row(runs),
+        row_stride(stride),
+        shift_period(period) {}
+
   int first_byte = 0;
   int bits = 0;  ///< 0 if there is no such plane
   int run = 1;
   int first_shift = 0;
-  // Only the scales of Q4_K and Q5_K depart from these.
-  int runs_per_row = bits > 0 ? 8 / bits : 1, row_stride = run, shift_period = runs_per_row;
+  int runs_per_row = 1, row_stride = 1, shift_period = 1;
 
   constexpr int byte_of(int i) const { return first_byte + i / run / runs_per_row * row_stride + i % run; }
   constexpr int shift_of(int i) const { return first_shift + i / run % shift_period * bits; }
