@@ -129,6 +129,7 @@ TEST_CASE("a GGUF file that is not exactly a supported model is refused by name"
   refusal("llama.feed_forward_length", 30, "\x02", "is [256,256], but must be [512,256]");
   refusal("output.weight\x02", 0, "x", "no tensor named blk.0.attn_output.weight");
   refusal("dbrx", 0, "jais", "tokenizer.ggml.pre is \"jais\"");
+  refusal("dbrx", 3, "\xF8", "tokenizer.ggml.pre is \"dbr\uFFFD\"");
   const detail::GgufFile file(folder / "a.gguf");
   const std::string_view block = detail::as_text(file.bytes_of(file.tensors[0]).first(210));
   refusal(block, 209, "\x7C", "token_embd.weight is not finite: block 0");

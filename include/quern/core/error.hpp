@@ -60,7 +60,12 @@ class MessagePart {
  private:
   template <Printable T>
   static void print(std::ostream& stream, const void* value) {
-    stream << *static_cast<const T*>(value);
+    if constexpr (requires { T::error_handler_t::replace; }) {
+      // JSON's own operator throws on text that is not UTF-8, which a GGUF file's metadata may hold.
+      stream << static_cast<const T*>(value)->dump(-1, ' ', false, T::error_handler_t::replace);
+    } else {
+      stream << *static_cast<const T*>(value);
+    }
   }
   static void print_text(std::ostream& stream, const void* text) { stream << static_cast<const char*>(text); }
   static void apply(std::ostream& stream, const void* manipulator) {
