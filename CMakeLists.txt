@@ -12,6 +12,7 @@ option(QUERN_TPU "Build the programs for the TPU backend" OFF)
 option(QUERN_METAL "Build the programs for the Metal backend" OFF)
 option(QUERN_METAL_EMULATED "Build the Metal backend's checks for the host emulator" OFF)
 option(QUERN_MPI "Build the quern program for several ranks" OFF)
+option(QUERN_ARROW "Build the quern program with Parquet and Arrow" OFF)
 option(QUERN_INSTALL "Generate the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(QUERN_DATA_ONLY "Define only quern::data, which does not need xsimd" OFF)
 
@@ -39,6 +40,7 @@ if(NOT QUERN_DATA_ONLY)
   target_link_libraries(quern_cpu INTERFACE quern_data xsimd)
 endif()
 
+include(cmake/containers.cmake)
 include(cmake/compiled-target.cmake)
 quern_add_compiled_targets(${PROJECT_SOURCE_DIR}/include)
 

@@ -1,7 +1,13 @@
 include(${PROJECT_SOURCE_DIR}/cmake/cli11.cmake)
 
 file(GLOB program_sources CONFIGURE_DEPENDS quern/*.cpp)
-quern_add_program(quern SOURCES ${program_sources} LIBRARIES quern::compiled quern_cli11)
+quern_add_program(quern SOURCES ${program_sources} LIBRARIES quern::compiled quern::compression quern_cli11)
+if(QUERN_ARROW)
+  target_link_libraries(quern PRIVATE quern::arrow)
+  quern_use_runtime_of(quern Parquet)
+  # Only this file differs from the usual program's, so a compiler cache can serve the rest.
+  set_source_files_properties(quern/containers.cpp PROPERTIES COMPILE_DEFINITIONS QUERN_ARROW SKIP_PRECOMPILE_HEADERS ON)
+endif()
 quern_group_unedited(quern ${program_sources})
 target_precompile_headers(quern PRIVATE <CLI/CLI.hpp> <quern/quern.hpp>)
 target_compile_definitions(quern PRIVATE QUERN_VERSION="${PROJECT_VERSION}")

@@ -1,7 +1,7 @@
 # Holds the precompiled header, for which it needs the flags of the tests, and some source file.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(test-headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
-target_link_libraries(test-headers PRIVATE quern::compiled Catch2::Catch2 Eigen3::Eigen)
+target_link_libraries(test-headers PRIVATE quern::compiled quern::compression Catch2::Catch2 Eigen3::Eigen)
 target_include_directories(test-headers PRIVATE .)
 target_precompile_headers(test-headers PRIVATE support/tensors.hpp <quern/quern.hpp>)
 quern_use_program_flags(test-headers)
@@ -12,7 +12,7 @@ function(quern_add_tests name)
   list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
   file(GLOB sources CONFIGURE_DEPENDS ${patterns})
   list(FILTER sources EXCLUDE REGEX "/nccl_check[.]cpp$") # a program of its own
-  quern_add_program(${name} SOURCES ${sources} LIBRARIES quern::compiled Catch2::Catch2WithMain Eigen3::Eigen)
+  quern_add_program(${name} SOURCES ${sources} LIBRARIES quern::compiled quern::compression Catch2::Catch2WithMain Eigen3::Eigen)
   quern_use_runtime_of(${name} Catch2)
   target_include_directories(${name} PRIVATE .)
   target_compile_definitions(${name} PRIVATE QUERN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -9,18 +9,22 @@
 #include <utility>
 #include <vector>
 
+#include "chat_flags.hpp"
 #include "commands.hpp"
 #include "flag_names.hpp"
 #include "generation_flags.hpp"
+#include "quern/data/conversations/row_messages.hpp"
 
 namespace program {
 namespace chat {
 
 struct Flags : GenerationFlags {
-  std::string format = "auto", system;
+  ChatFlags chat;
+  std::string system, tools;
 };
 
-constexpr const char* commands = "/clear starts again, /adapter [DIR] swaps the adapter, and /exit or Ctrl-D leaves";
+constexpr const char* commands =
+    "/clear starts again, /adapter [DIR] swaps the adapter, /tool TEXT answers a call, and /exit or Ctrl-D leaves";
 
 volatile std::sig_atomic_t interrupted = 0;
 
@@ -40,14 +44,29 @@ struct Interruptible {
   void (*earlier)(int) = nullptr;
 };
 
-void reply_to(quern::Chat& conversation, const std::string& line, quern::GenerateOptions options) {
+std::string read_tools(const std::string& file) {
+  using namespace quern::detail;
+  if (file.empty()) return {};
+  jinja::Arena arena;
+  const jinja::Value tools = jinja::ValueReader::read(arena, read_limited_text(file), jinja::from_template, file);
+  try {
+    return MessageReader::read_tools({tools, arena});
+  } catch (const quern::InputError& error) {
+    fail(file, ": ", error.what());
+  }
+}
+
+void reply_to(quern::Chat& conversation, const quern::Conversation& messages, quern::GenerateOptions options) {
   const Interruptible interruptible;
   options.on_text = show_text;
   options.should_stop = [] { return interrupted != 0; };
-  const quern::Generation reply = conversation.say(line, options);
+  const quern::Generation reply = conversation.reply_to(messages, options);
   show_text("\n");
   if (reply.finish == quern::FinishReason::max_tokens) std::cerr << "[the reply was cut at --max-tokens]\n";
   if (reply.finish == quern::FinishReason::context) std::cerr << "[the reply was cut: the context is full]\n";
+  for (const quern::ToolCall& call : conversation.messages().back().tool_calls)
+    std::cerr << "[it calls " << quern::detail::printable(call.name + " with " + call.arguments)
+              << "; give the result after /tool]\n";
 }
 
 /// False at the end of the input.
@@ -79,26 +98,43 @@ class Room {
     const std::string word = line.substr(0, line.find(' '));
     const auto is_letter = [](char c) { return c >= 'a' && c <= 'z'; };
     if (word.size() < 2 || word[0] != '/' || !std::all_of(word.begin() + 1, word.end(), is_letter)) {
-      return reply_to(conversation_, line, options_);
+      results_.clear();
+      return reply_to(conversation_, {{quern::ChatRole::user, line}}, options_);
     }
-    if (line == "/help") {
+    const std::string rest = line.substr(std::min(line.size(), word.size() + 1));
+    if (word == "/tool") {
+      add_result(rest);
+    } else if (line == "/help") {
       std::cerr << commands << '\n';
     } else if (line == "/clear") {
       conversation_.clear();
+      results_.clear();
       std::cerr << "[the conversation starts again]\n";
     } else {
       quern::detail::require(word == "/adapter", "there is no command ", line, "; ", commands);
-      swap_adapter(line.substr(std::min(line.size(), word.size() + 1)));
+      swap_adapter(rest);
     }
   }
 
  private:
   quern::ChatFormat format_for(const std::string& adapter) const {
-    return quern::ChatFormat::named(flags_.format, flags_.open_tokenizer(adapter));
+    return flags_.chat.format_for(flags_.open_tokenizer(adapter));
+  }
+
+  /// The model replies once each of its calls has a result.
+  void add_result(const std::string& text) {
+    const quern::Conversation& messages = conversation_.messages();
+    const std::vector<quern::ToolCall> calls =
+        messages.empty() ? std::vector<quern::ToolCall>() : messages.back().tool_calls;
+    quern::detail::require(results_.size() < calls.size(), "the last reply called no tool");
+    const quern::ToolCall& call = calls[results_.size()];
+    results_.push_back({.role = quern::ChatRole::tool, .content = text, .tool_call_id = call.id, .name = call.name});
+    if (results_.size() == calls.size()) reply_to(conversation_, std::exchange(results_, {}), options_);
   }
 
   quern::Chat start(const quern::ChatFormat& format) const {
-    quern::ChatOptions settings{.generator = flags_.engine_options(), .on_drop = say_dropped};
+    quern::ChatOptions settings{
+        .generator = flags_.engine_options(), .on_drop = say_dropped, .context = {read_tools(flags_.tools)}};
     if (!flags_.system.empty()) settings.system = flags_.system;
     return {model_, format, settings};
   }
@@ -128,6 +164,7 @@ class Room {
   quern::ChatFormat format_;
   quern::Decoder<Backend> model_;
   quern::Chat conversation_;
+  quern::Conversation results_;
 };
 
 void run(const Flags& flags) {
@@ -157,9 +194,8 @@ void add_chat(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("chat", "Talk to a model, a message a line");
   flags->add_to(command);
   command.add_option("--system", flags->system, "The system prompt; the chat template's own by default");
-  command.add_option("--chat-format", flags->format, "The format of the turns; auto takes the model's template")
-      ->check(
-          CLI::IsMember(std::vector<std::string>(quern::chat_format_names.begin(), quern::chat_format_names.end())));
+  command.add_option("--tools", flags->tools, "The tools that the model may call, as a JSON list")->type_name("FILE");
+  flags->chat.add_to(command);
   command.footer("Example:\n  quern chat --model SmolLM2-135M-Instruct --adapter runs/tuned/adapter");
   command.callback([flags] { chat::run(*flags); });
 }

@@ -14,5 +14,9 @@ void add_prepare(CLI::App& app);
 void add_tokenize(CLI::App& app);
 void add_inspect(CLI::App& app);
 void add_convert(CLI::App& app);
+void add_pull(CLI::App& app);
+
+/// Lets each flag that takes a model also take the name of one that has been pulled.
+void accept_hub_names(CLI::App& app);
 
 }  // namespace program

@@ -78,7 +78,9 @@ void add_convert(CLI::App& app) {
                               const char* help) {
     command.add_option(name, value, help)->check(CLI::IsMember(choices));
   };
-  command.add_option("--model", flags->model, "A Hugging Face folder, or a GGUF file")->type_name("PATH")->required();
+  command.add_option("--model", flags->model, "A Hugging Face folder, a GGUF file, or a pulled OWNER/NAME")
+      ->type_name("PATH")
+      ->required();
   command.add_option("--out", flags->out, "The folder or GGUF file to write")->type_name("PATH")->required();
   add_choice("--format", flags->format, {"safetensors", "gguf"}, "By default gguf if --out ends in .gguf");
   command.add_option("--merge", flags->merge, "A LoRA adapter to merge in")->type_name("ADAPTER");

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "containers.hpp"
 #include "data_files.hpp"
 #include "quern/data.hpp"
 #include "quern/data/prepare/corpus_reader.hpp"
@@ -19,14 +20,13 @@ namespace program {
 
 struct CorpusFlags {
   std::vector<std::string> text, data;
-  std::string dtype;
+  std::string dtype, field;
   bool keep_bytes = false, pread = false, separate_documents = false;
 
-  void add_to(CLI::App& command) {
+  void add_to(CLI::App& command, const std::string& data_help = "Token shards: files, patterns or a prepared folder") {
     CLI::Option* texts = command.add_option("--text", text, "Text files, folders or patterns")->type_name("FILE");
-    command.add_option("--data", data, "Token shards: files, patterns or a prepared folder")
-        ->type_name("GLOB")
-        ->excludes(texts);
+    command.add_option("--data", data, data_help)->type_name("GLOB")->excludes(texts);
+    command.add_option("--field", field, "The key or column to read, if the files have rows");
     command.add_option("--dtype", dtype, "The type of the ids in raw shards; uint16 by default")
         ->check(CLI::IsMember({"uint8", "uint16", "uint32", "int32", "uint64", "int64"}));
     command.add_flag("--keep-bytes", keep_bytes, "Take text as it is: keep a BOM and CRLF, and decode no UTF-16");
@@ -63,11 +63,7 @@ struct CorpusFlags {
     require_document_end(source);
     const auto [paths, passed_over] = quern::find_input_files(text, inputs);
     report_passed_over(passed_over);
-    if (const auto rows = std::ranges::find_if(paths, quern::detail::is_named_jsonl); rows != paths.end()) {
-      std::cerr << "warning: " << rows->string()
-                << " is taken as plain text, braces and keys included; quern prepare reads the text of its rows\n";
-    }
-    auto shards = quern::tokenize_files(paths, tokenizer, {.keep_bytes = keep_bytes});
+    auto shards = tokenize(paths, tokenizer);
     quern::Index longest = 2;
     for (quern::Index shard = 0; shard < shards.count(); ++shard) longest = std::max(longest, shards.tokens(shard));
     if (may_shorten) source.sequence_length = std::min(source.sequence_length, longest - 1);
@@ -88,6 +84,27 @@ struct CorpusFlags {
   }
 
  private:
+  /// Without --field, a JSONL or CSV file that is not compressed is plain text, as it was in the first release.
+  quern::MemoryShards tokenize(const std::vector<std::filesystem::path>& paths,
+                               const quern::Tokenizer& tokenizer) const {
+    using namespace quern::detail;
+    const auto is_named_rows = [](const auto& path) { return is_named_jsonl(path) || is_named_csv(path); };
+    const auto can_only_be_rows = [&](const auto& path) {
+      const Container kind = container_at(path);
+      return kind == Container::parquet || kind == Container::arrow || (kind != Container::none && is_named_rows(path));
+    };
+    if (!field.empty() || std::ranges::any_of(paths, can_only_be_rows)) {
+      require(!keep_bytes, "--keep-bytes is for plain text, not rows");
+      return quern::tokenize_rows(paths, tokenizer, field.empty() ? "text" : field, containers());
+    }
+    if (const auto rows = std::ranges::find_if(paths, is_named_rows); rows != paths.end()) {
+      std::cerr << "warning: " << rows->string() << " is taken as plain text, "
+                << (is_named_csv(*rows) ? "header and all" : "braces and keys included")
+                << "; --field, or quern prepare, reads the text of its rows\n";
+    }
+    return quern::tokenize_files(paths, tokenizer, {.keep_bytes = keep_bytes, .containers = containers()});
+  }
+
   void require_document_end(const quern::TokenSourceOptions& source) const {
     quern::detail::require(!separate_documents || source.document_end,
                            "--separate-documents needs a tokenizer with an end-of-text token");

@@ -11,8 +11,10 @@
 #include <vector>
 
 #include "commands.hpp"
-#include "data_files.hpp"
+#include "config.hpp"
+#include "conversations.hpp"
 #include "finetune_flags.hpp"
+#include "lora_tokens.hpp"
 #include "quern/io/atomic_folder.hpp"
 #include "quern/models/hugging_face/model_files.hpp"
 #include "quern/quern.hpp"
@@ -26,46 +28,45 @@ using quern::detail::message;
 using quern::detail::require;
 using Model = quern::Decoder<Backend>;
 
-using Files = std::vector<std::filesystem::path>;
-
-Files find_files(const std::vector<std::string>& patterns, quern::InputOptions inputs) {
-  inputs.walk_folders = false;
-  quern::InputFiles found = quern::find_input_files(patterns, inputs);
-  report_passed_over(found.passed_over);
-  return std::move(found.files);
-}
+/// What checkpoints note. Those of the first release have neither.
+constexpr const char* reading_note = "the version of the reading of conversations";
+constexpr const char* date_note = "the chat template's date";
 
 quern::ConversationDataset open(const Flags& flags, const Files& files, const quern::ChatFormat& format) {
-  std::optional<quern::ProgressBar> bar;
-  const auto show = [&](Index done, Index rows) {
-    if (!bar && done < rows) bar.emplace(std::cerr, quern::ProgressOptions{"check", rows, "rows"});
-    if (bar) bar->update(done);
-  };
-  const quern::ConversationDataset rows(
-      files, format,
-      {.sequence_length = flags.run.seq,
-       .keep_part = flags.keep == "end" ? quern::KeepPart::end : quern::KeepPart::start,
-       .packing = flags.pack ? quern::Packing::in_order : quern::Packing::none,
-       .append_eod = flags.append_eod,
-       .length_multiple = quern::CompilingBackend<Backend> ? flags.run.seq : 1,
-       .skip_bad_rows = flags.skip_bad_rows,
-       .threads = as_int(flags.run.compute.threads),
-       .on_progress = show});
-  bar.reset();
-  for (const std::string& fault : rows.report().faults) std::cerr << "skipped " << fault << '\n';
-  std::cerr << files.front().string() << (files.size() > 1 ? " and others" : "") << ", in the " << format.name()
-            << " format: " << rows.report().summary() << '\n';
-  return rows;
+  return open_conversations(files, format,
+                            {.sequence_length = flags.run.seq,
+                             .keep_part = flags.keep == "end" ? quern::KeepPart::end : quern::KeepPart::start,
+                             .packing = flags.pack ? quern::Packing::in_order : quern::Packing::none,
+                             .append_eod = flags.append_eod,
+                             .length_multiple = quern::CompilingBackend<Backend> ? flags.run.seq : 1,
+                             .skip_bad_rows = flags.skip_bad_rows,
+                             .threads = as_int(flags.run.compute.threads),
+                             .field = flags.field,
+                             .as_first_release = flags.as_first_release});
+}
+
+/// A resumed run writes its conversations as it began to, and every rank on the same date.
+quern::ChatFormat choose_format(Flags& flags, const quern::Tokenizer& tokenizer, Run& run) {
+  flags.as_first_release = run.will_resume() && run.recorded_note(reading_note).empty();
+  if (const std::string date = run.recorded_note(date_note); flags.chat.date.empty()) flags.chat.date = date;
+  quern::ChatFormat format = flags.chat.format_for(tokenizer);
+  const std::string date = run.first_ranks(format.date());
+  const bool was_named = flags.as_first_release && !flags.chat.chooses_template() && format.name() != "template";
+  if (!was_named && date == format.date()) return format;
+  flags.chat.date = date;
+  if (was_named) flags.chat.format = format.name();
+  return flags.chat.format_for(tokenizer);
 }
 
 /// The run's flags count samples of the full length, which conversations seldom have.
 void fit_to_rows(RunFlags& flags, const quern::ConversationDataset& data, Index ranks) {
   const quern::ConversationReport& report = data.report();
-  if (flags.batch == 0) flags.batch = std::clamp<Index>(8 * data.size() / report.kept, 1, data.size());
+  if (flags.batch == 0) flags.batch = std::clamp<Index>(8 * data.size() / report.sequences, 1, data.size());
   if (data.layout().packed || quern::CompilingBackend<Backend>) return;
   flags.compute.micro_batch =
       flags.compute.micro_batch_rows(quern::detail::ceil_div(flags.batch, ranks), std::min(report.longest, flags.seq));
-  flags.eval_tokens = std::min<Index>(flags.eval_tokens, Index{1} << 32) * (flags.seq * report.kept / report.tokens);
+  flags.eval_tokens =
+      std::min<Index>(flags.eval_tokens, Index{1} << 32) * (flags.seq * report.sequences / report.tokens);
 }
 
 /// About the tokens of the largest micro-batch. Padding is left out, and few hold more than one of the longest rows.
@@ -74,7 +75,7 @@ Index most_tokens(const quern::ConversationDataset& data, Index rows) {
   const Index all = quern::Shape{rows, length}.size();
   if (data.layout().packed || quern::CompilingBackend<Backend>) return all;
   const quern::ConversationReport& report = data.report();
-  return std::min(report.longest, length) + (rows - 1) * quern::detail::ceil_div(report.tokens, report.kept);
+  return std::min(report.longest, length) + (rows - 1) * quern::detail::ceil_div(report.tokens, report.sequences);
 }
 
 /// Whether training rounds the base, which must then be read again for the adapter to be merged into it.
@@ -104,17 +105,20 @@ std::pair<quern::ConversationDataset, std::optional<quern::AnySampleSource>> hol
   return {parts[0], parts[1]};
 }
 
-Task make_task(Flags& flags, const quern::ModelSource& source, const quern::ChatFormat& format, Run& run) {
-  const auto list = [&](const quern::InputOptions& tried) { return find_files(flags.data, tried); };
+/// It also gives the added tokens that the conversations use.
+Task make_task(Flags& flags, const quern::ModelSource& source, const quern::ChatFormat& format, Run& run,
+               std::vector<quern::TokenId>& added_in_use) {
+  const auto list = [&](const quern::InputOptions& tried) { return find_conversation_files(flags.data, tried); };
   const quern::InputOptions inputs = run.choose_inputs(
       list, [&](const quern::InputOptions& tried) { return hold_out(flags, open(flags, list(tried), format)).first; });
   const Files files = list(inputs);
   const quern::ConversationDataset all = open(flags, files, format);
+  added_in_use = added_tokens_in(all, format.tokenizer());
   fit_to_rows(flags.run, all, run.ranks());
   plan_precision_and_memory(flags, source, most_tokens(all, run.micro_batch()), run);
   auto [data, validation] = hold_out(flags, all);
   if (!flags.val_data.empty()) {
-    const Files held_out = find_files(flags.val_data, inputs);
+    const Files held_out = find_conversation_files(flags.val_data, inputs);
     validation = open(flags, held_out, format);
     warn_of_leak(files, held_out);
   }
@@ -128,12 +132,16 @@ Task make_task(Flags& flags, const quern::ModelSource& source, const quern::Chat
       std::cerr << "warning: " << steps << " steps will teach little; raise --epochs"
                 << (flags.pack ? ", or lower --seq\n" : "\n");
   }
+  quern::Settings notes;
+  if (!flags.as_first_release) notes[reading_note] = "2";
+  if (!format.date().empty()) notes[date_note] = format.date();
   return {.training = data,
           .validation = validation,
           .steps = flags.run.steps,
           .details = {{"--model", flags.model},
                       {"the training files", listed(flags.data)},
                       {"the chat format", std::string(format.name())}},
+          .notes = notes,
           .sampling = Sampling{format.tokenizer(), {.temperature = 0, .stop_ids = format.stop_ids()}},
           .evaluate_first = true,
           .has_epochs = has_epochs,
@@ -193,19 +201,24 @@ void train(Flags& flags, Run& run) {
           " is more than the model's context of ", source.config.usable_context());
   if (source.is_text_half && !flags.no_merge) std::cerr << "warning: " << quern::detail::text_half_warning << '\n';
   const auto original = quern::Tokenizer::load(flags.model);
-  const auto format = quern::ChatFormat::named(flags.chat_format, original);
+  const quern::ChatFormat format = choose_format(flags, original, run);
   const Index added = format.tokenizer().vocab() - original.vocab();
-  require(added == 0 || !lora, "the ", format.name(), " format needs control tokens that the model lacks, ",
-          "which LoRA cannot teach it; leave out --lora-rank",
-          original.end_of_text() ? ", or give --chat-format plain" : "");
   if (added > 0) std::cerr << "control tokens added to the tokenizer and the model: " << added << '\n';
-  Task task = make_task(flags, source, format, run);
+  if (lora) flags.lora.tokens = named_and_new_tokens(flags.tokens, format.tokenizer(), original.vocab());
+  std::vector<quern::TokenId> added_in_use;
+  Task task = make_task(flags, source, format, run, added_in_use);
 
   Model model = load(flags, source, {original.vocab(), added, original.end_of_text()}, run);
   quern::LoraOptions options = flags.lora;
   options.seed = static_cast<std::uint64_t>(flags.run.seed);
+  if (lora && flags.tokens.empty() && !flags.as_first_release) add_untrained(model, added_in_use, options.tokens);
   const auto adapter = lora ? model.add_adapter(options) : quern::Adapter<Backend>();
   task.settings = settings_for(flags, model);
+  if (!options.tokens.empty()) {
+    task.settings["--lora-tokens"] = spelled(options.tokens, format.tokenizer());
+    std::cerr << "the rows of these tokens train too: " << task.settings["--lora-tokens"] << '\n';
+  }
+  if (flags.chat.chooses_template()) task.settings["the chat template"] = flags.chat.digest(format);
   task.base_checksum = model.source()->checksum;
   task.save = [&](const std::filesystem::path& out) {
     if (lora) {
@@ -235,9 +248,12 @@ void run(Flags flags) {
           "the other LoRA flags need a --lora-rank above 0");
   if (flags.dry_run) {
     if (flags.run.seq == 0) flags.run.seq = default_length(quern::read_model_source(flags.model));
-    const auto rows = open(flags, find_files(flags.data, {.output = flags.run.out}),
-                           quern::ChatFormat::named(flags.chat_format, quern::Tokenizer::load(flags.model)));
-    for (Index at = 0; at < rows.size() && std::cout; ++at) std::cout << rows.padded(at).json() << '\n';
+    const quern::ChatFormat format = flags.chat.format_for(quern::Tokenizer::load(flags.model));
+    const auto rows = open(flags, find_conversation_files(flags.data, {.output = flags.run.out}), format);
+    for (Index at = 0; at < rows.size() && std::cout; ++at) {
+      if (flags.show) std::cout << "==> " << rows.locate(at, 0) << " <==\n";
+      std::cout << (flags.show ? marked_text(rows.sample(at), format.tokenizer()) : rows.padded(at).json()) << '\n';
+    }
     return;
   }
   quern::detail::refuse_output_in_source(flags.model, flags.run.out);
@@ -252,7 +268,10 @@ void add_finetune(CLI::App& app) {
   flags->add_to(command);
   command.footer(
       "Example:\n  quern finetune --model SmolLM2-135M-Instruct --data chat.jsonl --lora-rank 16 --out runs/chat");
-  command.callback([flags] { finetune::run(*flags); });
+  command.callback([flags, &command] {
+    flags->run.config = config_of(command);
+    finetune::run(*flags);
+  });
 }
 
 }  // namespace program

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "chat_flags.hpp"
 #include "quern/nn/adapter.hpp"
-#include "quern/text/chat_format.hpp"
 #include "run_flags.hpp"
 
 namespace program::finetune {
@@ -14,18 +14,26 @@ namespace program::finetune {
 struct Flags {
   // A length, batch or count of steps of 0 follows from the model and the data.
   RunFlags run{.optimizer = "adamw", .seq = 0, .batch = 0, .steps = 0};
-  std::string model, chat_format = "auto", keep = "start", quantize;
-  std::vector<std::string> data, val_data;
+  ChatFlags chat;
+  std::string model, field, keep = "start", quantize;
+  std::vector<std::string> data, val_data, tokens;
   quern::LoraOptions lora{.rank = 0};
   double epochs = 3;
-  bool pack = false, append_eod = false, skip_bad_rows = false, no_merge = false, dry_run = false;
+  bool pack = false, append_eod = false, skip_bad_rows = false, no_merge = false, dry_run = false, show = false;
+  bool as_first_release = false;  ///< for a run that began with it
 
   void add_to(CLI::App& command) {
-    command.add_option("--model", model, "A Hugging Face folder or a GGUF file, which is never changed")
+    command
+        .add_option("--model", model,
+                    "A Hugging Face folder, a GGUF file or a pulled OWNER/NAME, which is never changed")
         ->type_name("PATH")
         ->required();
-    command.add_option("--data", data, "Conversations, as JSONL or a JSON array")->type_name("FILE")->required();
-    command.add_flag("--dry-run", dry_run, "Print each sample as it would be trained, and train nothing");
+    command.add_option("--data", data, "Conversations, as JSONL, a JSON array or a table")
+        ->type_name("FILE")
+        ->required();
+    CLI::Option* dry =
+        command.add_flag("--dry-run", dry_run, "Print each sample as it would be trained, and train nothing");
+    command.add_flag("--show", show, "Print them as text, with the trained part between ⟦ and ⟧")->needs(dry);
     run.add_to(command);
     command.get_option("--seq")->description("The most tokens a sample; the model's context, up to 2048, by default");
 
@@ -39,10 +47,8 @@ struct Flags {
         ->excludes("--val-fraction");
 
     command.option_defaults()->group("Conversations");
-    const std::vector<std::string> formats(quern::chat_format_names.begin(), quern::chat_format_names.end());
-    command
-        .add_option("--chat-format", chat_format, "By default that of the model's template, or plain if it has none")
-        ->check(CLI::IsMember(formats));
+    chat.add_to(command);
+    command.add_option("--field", field, "The key or column that holds a row's messages, if it has no usual name");
     command.add_flag("--pack", pack, "Put several conversations in a sample; they do not see each other");
     command.add_option("--keep-part", keep, "What stays of a conversation that is too long")
         ->check(CLI::IsMember({"start", "end"}))
@@ -56,6 +62,13 @@ struct Flags {
     add_real(command, "--lora-alpha", lora.alpha, "Twice the rank by default")->needs(rank);
     command.add_option("--lora-targets", lora.targets, "Layers such as q_proj,v_proj; all but the head by default")
         ->type_name("NAME")
+        ->delimiter(',')
+        ->needs(rank);
+    command
+        .add_option(
+            "--lora-tokens", tokens,
+            "Tokens or ids whose rows train too, or none; by default the control tokens that the model has not learned")
+        ->type_name("TOKEN")
         ->delimiter(',')
         ->needs(rank);
     command.add_option("--quantize", quantize, "Hold the base in 8 or 4 bits while the adapter trains")

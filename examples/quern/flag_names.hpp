@@ -9,7 +9,7 @@
 namespace program {
 
 // clang-format off
-inline constexpr std::array<std::pair<std::string_view, std::string_view>, 25> flag_names{{
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 34> flag_names{{
     {"`bits`", "--quantize"}, {"`ChatFormat::named`", "--chat-format"},
     {"`dtype`", "--dtype"}, {"`field`", "--field"}, {"`folder`", "--out"}, {"`format`", "--format"},
     {"`group`", "--group"}, {"`input_format`", "--input-format"},
@@ -18,7 +18,11 @@ inline constexpr std::array<std::pair<std::string_view, std::string_view>, 25> f
     {"`sample_bytes`", "--sample-bytes"}, {"`scheme`", "--scheme"}, {"`seed`", "--seed"},
     {"`sequence_length`", "--seq"}, {"`shard_tokens`", "--shard-tokens"}, {"`skip_bad_rows`", "--skip-bad-rows"},
     {"`steps`", "--steps"}, {"`tokenize_files`", "--text"}, {"`tokenizer`", "--tokenizer"},
-    {"`TokenSource`", "quern train --init-from"}, {"`vocab`", "--vocab"}}};
+    {"`TokenSource`", "quern train --init-from"}, {"`vocab`", "--vocab"},
+    {"`ConversationDataset`", "quern finetune"}, {"`date`", "--template-date"}, {"`include`", "--include"},
+    {"`pull`", "quern pull"}, {"`source`", "--chat-template"}, {"`template_name`", "--template-name"},
+    {"`tokenize_rows`", "--text and --field in quern train and quern eval"}, {"`variables`", "--template-option"},
+    {"`with_arrow`", "the preset arrow (cmake --workflow --preset arrow makes build/arrow/bin/quern)"}}};
 // clang-format on
 
 inline std::string with_flag_names(std::string message) {

@@ -1,15 +1,17 @@
-// quern generate: continues one prompt, or a file of them as a batch.
+// quern generate: continues one prompt, or a file of prompts or conversations as a batch.
+#include <algorithm>
 #include <cmath>
 #include <iostream>
 #include <map>
 #include <memory>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <vector>
 
+#include "chat_flags.hpp"
 #include "commands.hpp"
 #include "generation_flags.hpp"
+#include "requests.hpp"
 
 namespace program {
 namespace generate {
@@ -17,44 +19,51 @@ namespace generate {
 using quern::detail::message;
 
 struct Flags : GenerationFlags {
-  std::optional<std::string> prompt, prompts;
+  std::optional<std::string> prompt, prompts, requests;
+  ChatFlags chat;
   bool special = false, json = false;
 };
 
-struct Prompt {
-  std::string text;
-  std::string place;  ///< for messages
-};
+using quern::detail::Json;
 
-std::vector<Prompt> read_prompts(const Flags& flags) {
-  quern::detail::require(flags.prompt.has_value() != flags.prompts.has_value(), "give either --prompt or --prompts");
+std::vector<Request> read_all(const Flags& flags) {
+  const int given = (flags.prompt ? 1 : 0) + (flags.prompts ? 1 : 0) + (flags.requests ? 1 : 0);
+  quern::detail::require(given == 1, "give either --prompt or --prompts, or else --requests");
   if (flags.prompt) return {{*flags.prompt, "--prompt"}};
-  std::string text = quern::read_text(*flags.prompts);
-  text.erase(text.find_last_not_of('\n') + 1);
-  quern::detail::require(!text.empty(), *flags.prompts, " has no prompts");
-  std::vector<Prompt> prompts;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    prompts.push_back({line, message(*flags.prompts, ", line ", prompts.size() + 1)});
-    quern::detail::require(!line.empty(), prompts.back().place, ": the prompt is empty");
-  }
-  return prompts;
+  return flags.prompts ? read_prompts(*flags.prompts) : read_requests(*flags.requests);
 }
 
-std::string as_json(const quern::Generation& result) {
-  return quern::detail::print_json({{"ids", result.ids},
-                                    {"text", result.text},
-                                    {"finish", name_of(result.finish)},
-                                    {"prompt_tokens", result.prompt_tokens},
-                                    {"prefill_tokens_per_s", result.prefill_tokens_per_s()},
-                                    {"decode_tokens_per_s", result.decode_tokens_per_s()}});
+/// In OpenAI's shape, so that it can be added to the conversation.
+Json as_json(const quern::ChatMessage& reply) {
+  Json json{{"role", "assistant"}, {"content", reply.content}};
+  if (!reply.reasoning.empty()) json["reasoning_content"] = reply.reasoning;
+  for (const quern::ToolCall& call : reply.tool_calls) {
+    json["tool_calls"].push_back(
+        {{"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
+    if (!call.id.empty()) json["tool_calls"].back()["id"] = call.id;
+  }
+  return json;
+}
+
+Json as_json(const quern::Generation& result) {
+  return {{"ids", result.ids},
+          {"text", result.text},
+          {"finish", name_of(result.finish)},
+          {"prompt_tokens", result.prompt_tokens},
+          {"prefill_tokens_per_s", result.prefill_tokens_per_s()},
+          {"decode_tokens_per_s", result.decode_tokens_per_s()}};
 }
 
 /// A lone prompt's text has been streamed already.
-void report(const Flags& flags, const Prompt& prompt, const quern::Generation& result, quern::ProgressBar& bar) {
+void report(const Flags& flags, const Request& prompt, const quern::Generation& result,
+            const std::optional<quern::ChatFormat>& format, quern::ProgressBar& bar) {
   if (flags.json) {
-    bar.print(std::cout, as_json(result));
-  } else if (flags.prompts) {
+    Json json = as_json(result);
+    if (const auto& chat = prompt.chat)
+      json["message"] =
+          as_json(format->read_reply(format->prompt(chat->conversation, chat->context), result.ids, chat->context));
+    bar.print(std::cout, quern::detail::print_json(json));
+  } else if (!flags.prompt) {
     bar.print(std::cout, "==> " + prompt.place + " <==");
     bar.print(std::cout, result.text);
   } else {
@@ -68,19 +77,31 @@ void report(const Flags& flags, const Prompt& prompt, const quern::Generation& r
 }
 
 void run(const Flags& flags) {
-  const std::vector<Prompt> prompts = read_prompts(flags);
+  const std::vector<Request> prompts = read_all(flags);
   quern::GenerateOptions options = flags.generate_options();
   if (flags.prompt && !flags.json) options.on_text = show_text;
   const quern::Tokenizer tokenizer = flags.open_tokenizer(flags.adapter);
   // An adapter may have learnt to end on another token than its base does.
   if (!flags.adapter.empty() && !options.ignore_eos && tokenizer.end_of_text())
     options.stop_ids = {*tokenizer.end_of_text()};
+  std::optional<quern::ChatFormat> format;
+  if (std::ranges::any_of(prompts, [](const Request& one) { return one.chat.has_value(); }))
+    format = flags.chat.format_for(tokenizer);
+  quern::detail::require(format || (flags.chat.format == "auto" && !flags.chat.chooses_template()),
+                         "the chat format's flags need --requests with messages; a prompt is continued as it is");
   Backend backend(flags.compute.backend_options());
   const auto model = flags.open_model(backend);
-  quern::Generator generator(model, tokenizer, flags.engine_options());
-  for (const Prompt& prompt : prompts) {
+  quern::Generator generator(model, format ? format->tokenizer() : tokenizer, flags.engine_options());
+  for (const Request& prompt : prompts) {
     try {
-      generator.submit(generator.encode(prompt.text, flags.special), options);
+      quern::GenerateOptions own = options;
+      if (prompt.chat && !options.ignore_eos) {
+        own.stop_ids = format->stop_ids();
+        own.stop_strings.insert(own.stop_strings.end(), format->stop_strings().begin(), format->stop_strings().end());
+      }
+      generator.submit(prompt.chat ? format->prompt(prompt.chat->conversation, prompt.chat->context)
+                                   : generator.encode(prompt.text, flags.special),
+                       own);
     } catch (const quern::InputError& error) {
       quern::detail::fail(prompt.place, ": ", error.what());
     }
@@ -93,8 +114,9 @@ void run(const Flags& flags) {
   std::map<Index, quern::Generation> early;  // Results are printed in the prompts' order.
   for (Index printed = 0; generator.busy() && std::cout;) {
     for (quern::Generation& result : generator.step()) early[result.request] = std::move(result);
-    for (; early.contains(printed); early.erase(printed++)) report(flags, prompts[printed], early[printed], bar);
-    if (flags.prompts) bar.update(printed + std::ssize(early));
+    for (; early.contains(printed); early.erase(printed++))
+      report(flags, prompts[printed], early[printed], format, bar);
+    if (!flags.prompt) bar.update(printed + std::ssize(early));
   }
   bar.finish();
   print_profile(backend, flags.compute);
@@ -113,7 +135,13 @@ void add_generate(CLI::App& app) {
           "--prompts", [flags](const std::string& path) { flags->prompts = path; },
           "A prompt on each line; the seed rises by one for each")
       ->type_name("FILE");
+  command
+      .add_option_function<std::string>(
+          "--requests", [flags](const std::string& path) { flags->requests = path; },
+          "JSONL with a prompt, or messages and perhaps tools, in each row")
+      ->type_name("FILE");
   flags->add_to(command);
+  flags->chat.add_to(command);
   add_count(command, "--batch", flags->engine.max_sequences, "Prompts that run at once");
   command.add_flag("--ignore-eos", flags->sampling.ignore_eos, "Go on past the model's stop tokens");
   command.add_flag("--special", flags->special, "Let a prompt spell control tokens");

@@ -21,7 +21,9 @@ struct GenerationFlags {
   bool float_activations = false;
 
   void add_to(CLI::App& command) {
-    command.add_option("--model", model, "A Hugging Face folder, or a GGUF file")->type_name("PATH")->required();
+    command.add_option("--model", model, "A Hugging Face folder, a GGUF file, or a pulled OWNER/NAME")
+        ->type_name("PATH")
+        ->required();
     command.add_option("--adapter", adapter, "A LoRA adapter for it")->check(CLI::ExistingDirectory.description("DIR"));
     add_count(command, "--max-tokens", sampling.max_tokens, "The most tokens to add", 0);
     add_real(command, "--temperature", sampling.temperature, "0 always takes the likeliest token")->default_str("0.8");
@@ -79,10 +81,8 @@ struct GenerationFlags {
   }
 
   quern::Decoder<Backend> open_model(Backend& backend) const {
-    auto loaded = quern::load_pretrained(
-        model, {.precision = dtype(), .frozen = true, .int8_activations = !float_activations}, backend);
-    if (!adapter.empty()) loaded.attach(quern::load_adapter(loaded, adapter));
-    return loaded;
+    return quern::load_with_adapter(
+        model, adapter, {.precision = dtype(), .frozen = true, .int8_activations = !float_activations}, backend);
   }
 
  private:

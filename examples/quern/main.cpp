@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "commands.hpp"
+#include "config.hpp"
 #include "flag_names.hpp"
 #include "quern/backend/cpu/startup_check.hpp"
 #include "quern/core/error.hpp"
@@ -33,15 +34,18 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   keep_examples_whole(*app.get_formatter());
   app.footer("Example:\n  quern train --text book.txt --layers 2 --steps 300 --out runs/book");
-  for (const auto add :
-       {add_train, add_finetune, add_eval, add_generate, add_chat, add_prepare, add_tokenize, add_inspect, add_convert})
+  for (const auto add : {add_train, add_finetune, add_eval, add_generate, add_chat, add_prepare, add_tokenize,
+                         add_inspect, add_convert, add_pull})
     add(app);
+  add_config_flags(app);
+  accept_hub_names(app);
   refuse_empty_values(app);
   std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
   if (!words.empty() && words.front() == "help") {
     words.erase(words.begin());
     words.emplace_back("--help");
   }
+  words = with_config(app, std::move(words));
   std::ranges::reverse(words);  // CLI11 takes them from the back.
   try {
     app.parse(words);

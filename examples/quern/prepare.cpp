@@ -1,4 +1,4 @@
-// quern prepare: turns text and JSONL into token shards.
+// quern prepare: turns text, JSONL and tables into token shards.
 #include "quern/data/prepare.hpp"
 
 #include <unistd.h>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "commands.hpp"
+#include "containers.hpp"
 #include "signals.hpp"
 
 namespace program {
@@ -45,6 +46,9 @@ void run(Flags& flags) {
   options.format = quern::shard_format_named(flags.format);
   if (flags.input_format == "text") options.input_format = quern::InputFormat::text;
   if (flags.input_format == "jsonl") options.input_format = quern::InputFormat::jsonl;
+  if (flags.input_format == "csv") options.input_format = quern::InputFormat::csv;
+  if (flags.input_format == "tsv") options.input_format = quern::InputFormat::tsv;
+  options.containers = containers();
   options.log = &std::cerr;
   options.should_stop = [&] { return guard.received() != 0; };
 
@@ -58,7 +62,7 @@ void run(Flags& flags) {
 void add_prepare(CLI::App& app) {
   const auto flags = std::make_shared<prepare::Flags>();
   quern::PrepareOptions& options = flags->options;
-  CLI::App& command = *app.add_subcommand("prepare", "Turn text and JSONL into token shards for train --data");
+  CLI::App& command = *app.add_subcommand("prepare", "Turn text, JSONL and tables into token shards for train --data");
   command.option_defaults()->always_capture_default();
   command.add_option("--input", flags->inputs, "Files, folders or globs; - or none for standard input")
       ->default_str("");
@@ -72,10 +76,12 @@ void add_prepare(CLI::App& app) {
   command.add_option("--format", flags->format, "The shards' format")
       ->check(CLI::IsMember({"llmc", "raw", "megatron", "npy"}));
   command.add_option("--shard-tokens", options.shard_tokens, "Tokens in a shard");
-  command.add_option("--input-format", flags->input_format, "A text file is one document; JSONL has one in each row")
-      ->check(CLI::IsMember({"auto", "text", "jsonl"}));
-  command.add_option("--field", options.field, "The key that holds a JSONL row's text");
-  command.add_flag("--skip-bad-rows", options.skip_bad_rows, "Count bad JSONL rows and go on");
+  command
+      .add_option("--input-format", flags->input_format, "A text file is one document; the others have one in each row")
+      ->check(CLI::IsMember({"auto", "text", "jsonl", "csv", "tsv"}));
+  command.add_option("--field", options.field, "The key or column that holds a row's text")
+      ->each([&options](const std::string&) { options.needs_field = true; });
+  command.add_flag("--skip-bad-rows", options.skip_bad_rows, "Count bad rows and go on");
   command.add_flag("--keep-bytes", options.keep_bytes, "Keep a BOM, UTF-16, CRLF and invalid UTF-8 as they are");
   CLI::Option* resume = command.add_flag("--resume", "Continue an interrupted run, as is done by default");
   command.add_flag("--overwrite", options.overwrite, "Replace what an earlier prepare wrote in --out")

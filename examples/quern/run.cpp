@@ -4,11 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iomanip>
 #include <iostream>
 #include <thread>
 
+#include "config.hpp"
 #include "memory.hpp"
 #include "reporter.hpp"
 #include "signals.hpp"
@@ -70,6 +72,14 @@ quern::InputOptions Run::choose_inputs(
   if (!quern::on_any_rank(ranks_, folder_.will_resume() && holds(began_with_clutter))) return usual;
   std::cerr << "this run began with the backups and system files in its input, so it still reads them\n";
   return all;
+}
+
+bool Run::will_resume() { return quern::on_any_rank(ranks_, folder_.will_resume()); }
+
+std::string Run::first_ranks(const std::string& text) {
+  std::array<char, 64> letters{};
+  text.copy(letters.data(), letters.size() - 1);
+  return quern::gather_values(ranks_, letters)[0].data();
 }
 
 quern::TrainingBytesOptions Run::completed(quern::TrainingBytesOptions plan, quern::Precision precision) const {
@@ -178,6 +188,7 @@ void Run::train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task) 
   std::optional<Reporter> reporter;
   bool has_stepped = false;
   const auto start = [&] {
+    if (leads()) save_config(flags_.out, flags_.config);
     introduce(quern::count_weights(optimizer.parameters()), task);
     reporter.emplace(optimizer.steps(), task.steps, task.counted);
   };
@@ -203,6 +214,7 @@ void Run::train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task) 
                                  .should_stop = [&] { return signals.received() != 0; },
                                  .on_validation = [&] { reporter->validating(); }};
   quern::CheckpointSettings settings{task.settings, adjustable_};
+  settings.adjustable.insert(task.notes.begin(), task.notes.end());
   if (!task.base_checksum.empty()) settings.fixed_if_recorded["the checksum of the base model"] = task.base_checksum;
   try {
     folder_.train(model, optimizer, task.training, loop, settings);

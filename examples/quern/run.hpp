@@ -29,6 +29,7 @@ struct Task {
   Index steps = 0;
   quern::Settings settings{};  ///< what a resumed run must match, besides its data and the run flags
   quern::Settings details{};   ///< for the report alone
+  quern::Settings notes{};     ///< what a resumed run reads back, to do the same
   std::optional<Sampling> sampling{};
   bool evaluate_first = false, prefetch = false;
   bool has_epochs = false;         ///< --steps excludes that flag
@@ -59,6 +60,14 @@ class Run {
   quern::InputOptions choose_inputs(
       const std::function<std::vector<std::filesystem::path>(const quern::InputOptions&)>& list,
       const std::function<quern::AnySampleSource(const quern::InputOptions&)>& open);
+
+  bool will_resume();
+  /// A short text as the first rank has it.
+  std::string first_ranks(const std::string& text);
+  /// One of the Task's notes in the checkpoint that the run will go on from; empty if there is none.
+  std::string recorded_note(const std::string& name) {
+    return first_ranks(folder_.recorded_setting(name).value_or(""));
+  }
 
   /// Settles what the run computes in. Call it before `plan_memory`, with the same plan.
   void choose_precision(const quern::DecoderConfig& config, const quern::TrainingBytesOptions& plan);

@@ -33,6 +33,7 @@ struct RunFlags {
 
   bool resume = false;
   std::string resume_from{};
+  std::string config{};  ///< the text of the run's config.toml
   Index save_every = 0, keep = 3, keep_every = 0;
   double save_time = 900, max_time = 0, timeout = 600;
 
@@ -70,7 +71,8 @@ struct RunFlags {
     add_count(command, "--eval-tokens", eval_tokens, "Tokens an evaluation, evenly spread; 0 for all", 0);
 
     command.option_defaults()->group("Checkpoints (a TIME is 90, 90s, 15m, 1.5h, 2d or 12:00:00)");
-    command.add_flag("--resume", resume, "Go on from the newest whole checkpoint in --out, if there is one");
+    command.add_flag("--resume", resume,
+                     "Go on from the newest whole checkpoint in --out, if there is one. It needs no other flag");
     command.add_option("--resume-from", resume_from, "Start from this checkpoint, unless --resume finds one")
         ->type_name("CHECKPOINT");
     add_count(command, "--save-every", save_every, "Steps between checkpoints, besides those by the clock", 0);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "commands.hpp"
+#include "config.hpp"
 #include "data_files.hpp"
 #include "quern/quern.hpp"
 #include "quern/text/tokenizer/tokenizer_files.hpp"
@@ -28,6 +29,7 @@ struct Data {
 Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base, const quern::InputOptions& inputs) {
   const CorpusFlags& corpus = flags.corpus;
   corpus.require_one();
+  require(corpus.field.empty() || corpus.data.empty(), "--field is for --text; shards have no columns");
   const quern::Dataset shards = corpus.data.empty() ? quern::Dataset{} : corpus.find(corpus.data, inputs);
   const bool inherits = base && base->tokenizer_files.contains("tokenizer.json");
   require(!inherits || flags.tokenizer.empty(), flags.init_from, " has its own tokenizer; leave out --tokenizer");
@@ -148,7 +150,10 @@ void add_train(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("train", "Train a model on text or token shards");
   flags->add_to(command);
   command.footer("Example:\n  quern train --text book.txt --layers 2 --seq 64 --batch 32 --steps 300 --out runs/book");
-  command.callback([flags] { launch(flags->run, [&](Run& run) { train::train_decoder(*flags, run); }); });
+  command.callback([flags, &command] {
+    flags->run.config = config_of(command);
+    launch(flags->run, [&](Run& run) { train::train_decoder(*flags, run); });
+  });
 }
 
 }  // namespace program

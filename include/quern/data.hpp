@@ -34,6 +34,7 @@
 #include "quern/data/sources/source_view.hpp"
 #include "quern/data/token_source.hpp"
 #include "quern/data/tokenize_files.hpp"
+#include "quern/data/tokenize_rows.hpp"
 #include "quern/io/atomic_file.hpp"
 #include "quern/io/encoding.hpp"
 #include "quern/io/file.hpp"

@@ -13,6 +13,7 @@
 #include "quern/models/decoder.hpp"
 #include "quern/models/hugging_face.hpp"
 #include "quern/models/quantize.hpp"
+#include "quern/models/untrained_rows.hpp"
 #include "quern/optim/optimizer.hpp"
 #include "quern/train/precision.hpp"
 #include "quern/train/recipe.hpp"

@@ -14,6 +14,7 @@
 #include "quern/data/shards/pread_shards-inl.hpp"
 #include "quern/data/shards/shard_writer-inl.hpp"
 #include "quern/data/sources/mixture-inl.hpp"
+#include "quern/data/tokenize_rows-inl.hpp"
 #include "quern/io/atomic_file-inl.hpp"
 #include "quern/io/atomic_folder-inl.hpp"
 #include "quern/io/checksum-inl.hpp"

@@ -38,10 +38,10 @@ inline constexpr std::array clutter_names{
     "thumbs.db", "ehthumbs*.db", "desktop.ini", "$recycle.bin", "system volume information", "*:zone.identifier",
     "__macosx", "icon\r", "@eadir", "lost+found", "__pycache__",
     "*~", "#*#", "~$*", "*.bak", "*.sw[op]", "*.tmp", "*.crdownload",
-    "nohup.out", "slurm-[0-9]*.out"};
+    "dataset_info.json", "dataset_dict.json", "nohup.out", "slurm-[0-9]*.out"};
 /// What a TrainingRun and the program write in a run's folder, and what they set aside there.
 inline constexpr std::array run_output_names{
-    "checkpoints", "metrics.jsonl", "report.html", "report-samples.jsonl", "tensorboard", "model", "adapter", "failed",
+    "checkpoints", "config.toml", "metrics.jsonl", "report.html", "report-samples.jsonl", "tensorboard", "model", "adapter", "failed",
     "*.unused-[0-9]*"};
 inline constexpr std::array prepare_output_names{
     "quern-data.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates",
@@ -53,6 +53,8 @@ inline bool matches_any(const std::string& name, std::span<const char* const> pa
 }
 
 inline bool has_clutter_name(const std::filesystem::path& path) {
+  // The `datasets` library saves this beside its tables.
+  if (path.filename() == "state.json" && path_exists(path.parent_path() / "dataset_info.json")) return true;
   return matches_any(ascii_lower(path.filename().native()), clutter_names);
 }
 

@@ -8,6 +8,7 @@
 #include "quern/core/compiled.hpp"
 #include "quern/data/formats/raw.hpp"
 #include "quern/data/inspect.hpp"
+#include "quern/io/json_field.hpp"
 
 namespace quern {
 namespace detail {

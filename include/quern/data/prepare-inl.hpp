@@ -28,11 +28,12 @@ QUERN_INLINE void check_options(const PrepareOptions& options) {
 }
 
 /// Copies what comes through pipes into `folder`, so that it can be read twice. The copies last as long as the result.
-inline std::list<AtomicFile> spool_pipes(std::vector<CorpusFile>& files, const std::filesystem::path& folder) {
+inline std::list<AtomicFile> spool_pipes(std::vector<CorpusFile>& files, const std::filesystem::path& folder,
+                                         const Containers& containers) {
   std::list<AtomicFile> copies;
   for (CorpusFile& file : files) {
     if (file.size >= 0) continue;
-    TextReader pipe(file.path, {.keep_bytes = true, .name = file.name});
+    TextReader pipe(file.path, {.keep_bytes = true, .name = file.name, .containers = containers});
     AtomicFile& copy = copies.emplace_back(folder / "input");
     for (std::string bytes; pipe.read(bytes); bytes.clear()) copy.write(bytes);
     file = {copy.peek(), file.name, copy.size()};
@@ -106,6 +107,7 @@ inline void encode_piece(CorpusJob& job, TextEncoder& encoder, TokenId end_of_te
   } else {
     encode(piece.text, piece.continues, piece.ends);
   }
+  if (!piece.warning.empty()) job.warnings.push_back(piece.warning);
   if (piece.cut_in_word) {
     job.warnings.push_back(message(piece.file, " has a word of over ", CorpusReader::longest_word >> 20,
                                    " MiB, which is tokenized in parts"));
@@ -131,7 +133,7 @@ QUERN_INLINE PrepareResult prepare(const PrepareOptions& options) {
   } else if (!tokenizer) {
     try {
       const detail::InterruptiblePipes pipes(options.should_stop);
-      copies = detail::spool_pipes(files, options.out);
+      copies = detail::spool_pipes(files, options.out, options.containers);
       tokenizer = detail::train_on_corpus(files, options, pool);
     } catch (const detail::Interrupted&) {
       return {};
@@ -147,7 +149,7 @@ QUERN_INLINE PrepareResult prepare(const PrepareOptions& options) {
     detail::encode_piece(job, *encoders[worker], end_of_text, options);
   };
   const auto safe_cut = [&](std::string_view text) { return tokenizer->last_safe_cut(text); };
-  if (folder.continues()) detail::keep_recorded_clutter(corpus, options, safe_cut);
+  if (folder.continues()) detail::keep_recorded_input(corpus, options, safe_cut);
   if (options.log != nullptr && corpus.passed_over.size() > 0) *options.log << corpus.passed_over.summary() + '\n';
   const auto write = [&](const detail::CorpusJob& job) { folder.write(job); };
   const auto status = [&] { return detail::format_quantity(folder.tokens(), "tokens"); };

@@ -18,6 +18,7 @@ struct ChatOptions {
   GeneratorOptions generator{};
   /// Called before a reply for which the oldest turns, each a message and its reply, had to leave the context.
   std::function<void(Index turns)> on_drop{};
+  ChatContext context{};  ///< the tools that the model may call
 };
 
 /// A conversation with a model, which must outlive it. Each turn reads only what is new.
@@ -49,6 +50,10 @@ class Chat {
   /// Adds the user's message and the model's reply, even a cancelled one, to the conversation. If it throws, the
   /// conversation is as it was. The seed rises by one with each reply.
   Generation say(std::string_view message, GenerateOptions options = {});
+
+  /// The same after any messages, such as the results of the tools that the last reply called. The reply's calls are
+  /// in messages().back().
+  Generation reply_to(const Conversation& messages, GenerateOptions options = {});
 
  private:
   using TextCallback = decltype(GenerateOptions::on_text);

@@ -29,6 +29,15 @@ QUERN_INLINE Descriptor::~Descriptor() {
   if (number_ >= 0) ::close(number_);
 }
 
+QUERN_INLINE void write_all(const Descriptor& descriptor, std::string_view bytes, std::string_view action,
+                            const std::filesystem::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor.get(), bytes.data(), std::min(bytes.size(), largest_transfer));
+    if (count < 0 && errno != EINTR) fail_on_file(action, path);
+    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+}
+
 QUERN_INLINE int above_standard_streams(int number) {
   if (number < 0 || number > STDERR_FILENO) return number;
   const Descriptor misplaced(number);

@@ -51,6 +51,10 @@ class Descriptor {
   int number_;
 };
 
+/// `action` and `path` are for the error.
+void write_all(const Descriptor& descriptor, std::string_view bytes, std::string_view action,
+               const std::filesystem::path& path);
+
 /// Moves a descriptor out of the place of a closed standard stream, where it would receive whatever is printed.
 int above_standard_streams(int number);
 
@@ -81,6 +85,8 @@ class InputFile {
   /// Opens a file that will be read at offsets. A pipe is refused, without waiting for its writer.
   static InputFile seekable(const std::filesystem::path& path);
   static InputFile standard_input();
+  /// Takes over a descriptor.
+  static InputFile adopt(const std::filesystem::path& path, int number) { return {path, number}; }
 
   /// Takes "-" for standard input.
   static InputFile file_or_standard_input(const std::filesystem::path& path);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 
 #include "quern/core/compiled.hpp"
 #include "quern/io/json.hpp"
@@ -30,28 +31,75 @@ QUERN_INLINE std::string cause_of(const Json::exception& error) {
   return cause;
 }
 
+/// Calls `visit` with each offset that is outside strings, until it returns false. A string ends with its line, if not
+/// before.
+template <std::predicate<std::size_t> Visit>
+void visit_outside_strings(std::string_view text, const Visit& visit) {
+  for (std::size_t at = 0; at < text.size() && visit(at); ++at) {
+    if (text[at] != '"') continue;
+    for (++at; at < text.size() && text[at] != '"' && text[at] != '\n'; ++at) at += text[at] == '\\' ? 1 : 0;
+  }
+}
+
+inline int depth_change(char mark) { return mark == '[' || mark == '{' ? 1 : mark == ']' || mark == '}' ? -1 : 0; }
+
+/// The parser would take a zero byte for the end, and ignore what follows.
+inline void refuse_zero_byte(std::string_view text, std::string_view name, Index first_line) {
+  if (const std::size_t at = text.find('\0'); at < text.size()) fail_in_json(text, name, first_line, at, "a zero byte");
+}
+
+inline void check_json_limits(std::string_view text, std::string_view name, Index first_line) {
+  Index depth = 0, values = 1;
+  visit_outside_strings(text, [&](std::size_t at) {
+    const int change = depth_change(text[at]);
+    if ((depth += change) > max_json_depth)
+      fail_in_json(text, name, first_line, at, message("nested more than ", max_json_depth, " deep"));
+    if ((change > 0 || text[at] == ',') && ++values > max_json_values)
+      fail_in_json(text, name, first_line, at, message("more than ", max_json_values, " values"));
+    return true;
+  });
+}
+
+QUERN_INLINE std::size_t bracketed_size(std::string_view text) {
+  std::size_t size = std::string_view::npos;
+  Index depth = 0;
+  visit_outside_strings(text, [&](std::size_t at) {
+    if ((depth += depth_change(text[at])) == 0) size = at + 1;
+    return depth > 0;
+  });
+  return size;
+}
+
+inline std::string without_nans(std::string_view text) {
+  std::string mended;
+  std::size_t done = 0;
+  visit_outside_strings(text, [&](std::size_t at) {
+    for (const std::string_view word : {"NaN", "-NaN", "Infinity", "-Infinity"}) {
+      if (at < done || !text.substr(at).starts_with(word)) continue;
+      mended.append(text.substr(done, at - done)).append("null");
+      done = at + word.size();
+    }
+    return true;
+  });
+  return mended.append(text.substr(done));
+}
+
+QUERN_INLINE void parse_json_events(std::string_view text, JsonEvents& events, std::string_view name,
+                                    Index first_line) {
+  text = without_byte_order_mark(text);
+  refuse_zero_byte(text, name, first_line);
+  if (std::ssize(text) > max_json_values) check_json_limits(text, name, first_line);
+  if (Json::sax_parse(text, &events)) return;
+  const std::string mended = without_nans(text);
+  events.restart();
+  if (!Json::sax_parse(std::string_view(mended), &events))
+    fail_in_json(mended, name, first_line, events.fault.first, events.fault.second);
+}
+
 QUERN_INLINE Json parse_json(std::string_view text, std::string_view name, Index first_line) {
   text = without_byte_order_mark(text);
-  bool quoted = false;
-  Index depth = 0, values = 1;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const char next = text[at];
-    // The parser would take a zero byte for the end, and ignore what follows.
-    if (next == '\0') fail_in_json(text, name, first_line, at, "a zero byte");
-    if (next == '"') quoted = !quoted;
-    if (quoted) {
-      at += next == '\\' ? 1 : 0;
-    } else if (next == ']' || next == '}') {
-      --depth;
-    } else if (next == '[' || next == '{' || next == ',') {
-      if (next != ',' && ++depth > max_json_depth) {
-        fail_in_json(text, name, first_line, at, message("nested more than ", max_json_depth, " deep"));
-      }
-      if (++values > max_json_values) {
-        fail_in_json(text, name, first_line, at, message("more than ", max_json_values, " values"));
-      }
-    }
-  }
+  refuse_zero_byte(text, name, first_line);
+  check_json_limits(text, name, first_line);
   try {
     return Json::parse(text);
   } catch (const Json::parse_error& error) {

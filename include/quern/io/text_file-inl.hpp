@@ -13,6 +13,16 @@ namespace quern {
 QUERN_INLINE TextReader::TextReader(const std::filesystem::path& path, TextOptions options)
     : file_(detail::InputFile::file_or_standard_input(path)), options_(std::move(options)) {
   refill();
+  const detail::Container container = detail::container_of(raw_);
+  const Containers::MakeDecompressor make = container == detail::Container::gzip   ? options_.containers.gzip
+                                            : container == detail::Container::zstd ? options_.containers.zstd
+                                                                                   : nullptr;
+  if (make != nullptr) {
+    decompressor_ = make();
+    compressed_ = std::exchange(raw_, {});
+    ended_ = false;
+    refill();
+  }
   detail::refuse_containers(raw_, name(), "text");
   if (!options_.keep_bytes) read_marks();
 }
@@ -55,10 +65,41 @@ QUERN_INLINE void TextReader::refill() {
   if (ended_) return;
   const std::size_t kept = raw_.size();
   raw_.resize(kept + piece_size);
-  const std::size_t count = file_.read(std::span(raw_).subspan(kept));
+  const std::span<char> room = std::span(raw_).subspan(kept);
+  const std::size_t count = decompressor_ ? decompress(room) : read_bytes(room);
   raw_.resize(kept + count);
-  position_ += static_cast<Index>(count);
   ended_ = count < piece_size;
+}
+
+QUERN_INLINE std::size_t TextReader::read_bytes(std::span<char> buffer) {
+  const std::size_t count = file_.read(buffer);
+  position_ += static_cast<Index>(count);
+  return count;
+}
+
+QUERN_INLINE std::size_t TextReader::decompress(std::span<char> buffer) {
+  std::size_t done = 0;
+  while (done < buffer.size()) {
+    if (compressed_done_ == compressed_.size()) {
+      compressed_.resize(piece_size);
+      compressed_.resize(read_bytes(compressed_));
+      compressed_done_ = 0;
+    }
+    std::string_view input = std::string_view(compressed_).substr(compressed_done_);
+    std::size_t count = 0;
+    try {
+      count = decompressor_->run(input, buffer.subspan(done));
+    } catch (const InputError& error) {
+      detail::fail(name(), " is damaged before byte ", position_, " (", error.what(), ")");
+    }
+    compressed_done_ = compressed_.size() - input.size();
+    done += count;
+    if (count > 0 || !compressed_.empty()) continue;
+    detail::require(decompressor_->is_complete(), name(), " is cut short: it ends at byte ", position_,
+                    ", inside its compressed data");
+    break;
+  }
+  return done;
 }
 
 QUERN_INLINE void TextReader::read_marks() {

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
+#include "quern/io/containers.hpp"
 #include "quern/io/encoding.hpp"
 #include "quern/io/file.hpp"
 
@@ -18,6 +21,8 @@ struct TextOptions {
   bool check_utf8 = true;
   /// What errors call the file, if not by its path.
   std::string name{};
+  /// The compressions that are undone first.
+  Containers containers{};
 };
 
 /// Streams a file, or standard input for "-", as UTF-8. It drops a byte order mark, decodes UTF-16 that has one and
@@ -33,6 +38,11 @@ class TextReader {
   /// How many of the file's bytes have been read.
   Index position() const { return position_; }
 
+  /// Whether the text can also be read straight from the file, at any offset.
+  bool is_plain_file() const {
+    return size() > 0 && !decompressor_ && encoding_ == Encoding::utf8 && file_.path() != "standard input";
+  }
+
   /// Appends the next piece, of some tens of kilobytes. Returns false, having appended nothing, at the end.
   bool read(std::string& text);
 
@@ -44,6 +54,8 @@ class TextReader {
   static constexpr std::size_t piece_size = std::size_t{1} << 16;
 
   void refill();
+  std::size_t read_bytes(std::span<char> buffer);
+  std::size_t decompress(std::span<char> buffer);
   void read_marks();
 
   /// Appends as much as is valid, and returns how many raw bytes that was.
@@ -55,6 +67,9 @@ class TextReader {
   detail::InputFile file_;
   TextOptions options_;
   Encoding encoding_ = Encoding::utf8;
+  std::unique_ptr<detail::Decompressor> decompressor_;
+  std::string compressed_;  // read, and from compressed_done_ on not yet decompressed
+  std::size_t compressed_done_ = 0;
   std::string raw_;  // read, and not yet decoded
   Index position_ = 0, lines_ = 0;
   bool ended_ = false;

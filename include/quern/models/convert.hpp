@@ -75,10 +75,8 @@ std::vector<std::string> convert_warnings(const ConvertOptions& options, const M
 
 template <Backend B>
 Decoder<B> load_for_convert(const ConvertOptions& options, DType precision, B& backend) {
-  Decoder<B> model =
-      load_pretrained(options.model, {.precision = precision, .frozen = true, .int8_activations = false}, backend);
-  if (!options.adapter.empty()) model.attach(load_adapter(model, options.adapter));
-  return model;
+  return load_with_adapter(options.model, options.adapter,
+                           {.precision = precision, .frozen = true, .int8_activations = false}, backend);
 }
 
 /// Returns the bytes of the weights.
@@ -116,8 +114,8 @@ ModelChange measure_change(const ConvertOptions& options, const ModelSource& sou
   // Activations in 16 bits would add about as much as weights in 8, so they are used only where f32 takes gigabytes.
   const DType precision = source.config.weights() <= 1e9 ? DType::f32 : exact_precision(source);
   const std::vector<float> original = logits_of(load_for_convert(options, precision, backend));
-  return compare_logits(original, logits_of(load_pretrained(options.out, {.frozen = true}, backend)),
-                        source.config.vocab);
+  const Decoder<B> result = load_pretrained(options.out, {.frozen = true}, backend);
+  return compare_logits(original, logits_of(result), result.vocab());
 }
 
 }  // namespace detail

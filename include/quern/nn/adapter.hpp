@@ -1,9 +1,11 @@
-// A LoRA adapter: a low-rank update for each of some linear layers.
+// A LoRA adapter: a low-rank update for each of some linear layers, and perhaps new rows for some tokens.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,16 +22,20 @@ struct LoraOptions {
   /// every linear layer but the output head.
   std::vector<std::string> targets{};
   std::uint64_t seed = 0;
+  /// The ids whose rows of the embedding and head train too, such as new control tokens.
+  std::vector<std::int32_t> tokens{};
 };
 
 /// A model's LoRA updates. Module::add_adapter and load_adapter make one. Copies share its parameters.
 template <Backend B>
 struct Adapter {
   std::map<std::string, LowRankUpdate<B>> updates{};  ///< by the name of their layer
+  std::map<std::string, TrainedRows<B>> rows{};       ///< likewise
 
   std::vector<Parameter<B>> parameters() const {
     std::vector<Parameter<B>> all;
     for (const auto& [layer, update] : updates) all.insert(all.end(), {update.down, update.up});
+    for (const auto& [layer, trained] : rows) all.push_back(trained.rows);
     return all;
   }
 };
@@ -50,6 +56,52 @@ LowRankUpdate<B> low_rank_update(const std::string& layer, const Tensor<B>& down
     return Parameter<B>(layer + suffix, Role::hidden_matrix, master, {.precision = precision});
   };
   return {factor(".lora_A.weight", down), factor(".lora_B.weight", up), scale};
+}
+
+inline constexpr const char* trained_rows_suffix = ".token_adapter.trainable_tokens_delta";  // PEFT's
+
+template <Backend B>
+void check_trained_ids(const std::vector<std::int32_t>& ids, const WeightMatrix<B>& matrix) {
+  for (std::set<std::int32_t> seen; const std::int32_t id : ids) {
+    require(id >= 0 && id < matrix.shape()[0], "the adapter has a row for the id ", id, ", but ", matrix.name(),
+            " has only ", matrix.shape()[0]);
+    require(seen.insert(id).second, "the adapter has two rows for the id ", id);
+  }
+}
+
+template <Backend B>
+TrainedRows<B> trained_rows(const WeightMatrix<B>& matrix, std::vector<std::int32_t> ids, const Tensor<B>& rows,
+                            DType precision) {
+  const Tensor<B> master = Op<B>(rows.backend()).cast(rows.detached(), accumulator_of(precision));
+  return {std::move(ids),
+          Parameter<B>(matrix.name() + trained_rows_suffix, matrix.role(), master, {.precision = precision})};
+}
+
+template <Backend B>
+std::shared_ptr<const RowPatch<B>> patch_of(const TrainedRows<B>& trained, Index vocab) {
+  const Parameter<B> rows = trained.rows;
+  const Op<B> op(rows.backend());
+  const Index count = std::ssize(trained.ids);
+  std::vector<std::int32_t> places(vocab, -1);
+  for (std::int32_t place = 0; const std::int32_t id : trained.ids) places[id] = place++;
+  const Tensor<B> ids = op.upload(trained.ids, {count}), place_of_id = op.upload(places, {vocab});
+  const auto replaced = [op](Tensor<B> own, const Tensor<B>& table, const Tensor<B>& place) {
+    const Tensor<B> is_trained = op.reshape(op.greater_equal(place, 0), place.shape().inserting(-1, 1));
+    return op.select(is_trained, op.embedding(table, op.maximum(place, 0)), std::move(own));
+  };
+  const auto to_product = [op, rows, ids](Tensor<B> y, const Tensor<B>& x, const Tensor<B>& own_rows) {
+    const Tensor<B> change = op.cast(op.linear(x, rows.value() - own_rows), y.dtype());
+    return op.scatter_add(std::move(y), op.broadcast(ids, change.shape()), change, -1);
+  };
+  const auto to_lookup = [op, rows, place_of_id, replaced](Tensor<B> own, const Tensor<B>& wanted) {
+    const Tensor<B> place = op.take_along_axis(place_of_id, op.reshape(wanted, {wanted.size()}), 0);
+    return replaced(std::move(own), rows.value(), op.reshape(place, wanted.shape()));
+  };
+  const auto to_weights = [op, rows, place_of_id, replaced](Tensor<B> own) {
+    const Tensor<B> table = op.cast(rows.master(), own.dtype());
+    return replaced(std::move(own), table, place_of_id);
+  };
+  return std::make_shared<const RowPatch<B>>(RowPatch<B>{trained, ids, to_product, to_lookup, to_weights});
 }
 
 }  // namespace detail

@@ -41,7 +41,7 @@ Tensor<B> capped(Tensor<B> logits, double cap) {
 template <Backend B>
 Tensor<B> cross_entropy(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels, double cap = 0) {
   const Op<B> op(x.backend());
-  if (cap == 0 && !head.update()) {
+  if (cap == 0 && !head.is_adapted()) {
     if (head.multiplies_in_int8()) return detail::MatrixAccess<B>::loss_in_int8(head, x, labels);
     if (head.parameter()) return op.linear_cross_entropy(x, head.parameter()->value(), labels);
   }

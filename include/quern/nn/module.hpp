@@ -42,15 +42,12 @@ class Module {
   void attach(const Adapter<B>& adapter);
 
   void detach() {
-    for (const WeightMatrix<B>& matrix : matrices()) {
-      const auto update = std::exchange(matrix.state_->update, std::nullopt);
-      if (update) std::erase_if(made().parameters, [&](const auto& p) { return p == update->down || p == update->up; });
-    }
+    for (const WeightMatrix<B>& matrix : matrices()) detach_from(matrix);
     ++made().revision;
   }
 
   bool has_adapter() const {
-    return std::any_of(matrices().begin(), matrices().end(), [](const auto& matrix) { return matrix.update(); });
+    return std::any_of(matrices().begin(), matrices().end(), [](const auto& matrix) { return matrix.is_adapted(); });
   }
 
   /// Adds the attached adapter into the weights, and detaches it. A quantized matrix that it changes becomes frozen
@@ -71,6 +68,13 @@ class Module {
 
  private:
   auto& made() const { return *make_.made_; }
+
+  void detach_from(const WeightMatrix<B>& matrix) {
+    if (const auto update = std::exchange(matrix.state_->update, std::nullopt))
+      std::erase_if(made().parameters, [&](const auto& p) { return p == update->down || p == update->up; });
+    if (const auto patch = std::exchange(matrix.state_->patch, nullptr))
+      std::erase(made().parameters, patch->trained.rows);
+  }
 
   std::vector<WeightMatrix<B>> targeted(const std::vector<std::string>& targets) const {
     std::vector<WeightMatrix<B>> chosen;
@@ -102,6 +106,18 @@ class Module {
                     "the adapter is for another model: its ", up, " by ", down, " does not fit ", name, ", which is ",
                     precision(), matrix->shape());
     detail::require(&down.backend() == &backend(), "the adapter belongs to another backend object than the model");
+  }
+
+  void check_fits(const std::string& name, const TrainedRows<B>& trained) const {
+    const WeightMatrix<B>* matrix = find_matrix(name);
+    detail::require(matrix != nullptr && matrix->has_a_row_for_each_id(),
+                    "the adapter is for another model: this one has no embedding or head ", name);
+    detail::check_trained_ids(trained.ids, *matrix);
+    const Tensor<B>& rows = trained.rows.value();
+    detail::require(rows.shape() == Shape{std::ssize(trained.ids), matrix->shape()[1]} && rows.dtype() == precision() &&
+                        &rows.backend() == &backend(),
+                    "the adapter is for another model: its rows ", rows, " do not fit ", name, ", which is ",
+                    precision(), matrix->shape());
   }
 
   ParameterFactory<B> make_;
@@ -137,6 +153,13 @@ Adapter<B> Module<B>::add_adapter(const LoraOptions& options) {
     const Tensor<B> up = op.zeros({matrix.shape()[0], rank});
     adapter.updates.emplace(matrix.name(), detail::low_rank_update(matrix.name(), down, up, scale, precision()));
   }
+  for (const WeightMatrix<B>& matrix : matrices()) {
+    if (options.tokens.empty() || !matrix.has_a_row_for_each_id()) continue;
+    detail::check_trained_ids(options.tokens, matrix);
+    const Tensor<B> rows = matrix.own_rows(op.upload(options.tokens, {std::ssize(options.tokens)}));
+    adapter.rows.emplace(matrix.name(), detail::trained_rows(matrix, options.tokens, rows, precision()));
+  }
+  detail::require(options.tokens.empty() || !adapter.rows.empty(), "the model has no embedding whose rows could train");
   detach();
   freeze();
   attach(adapter);
@@ -146,17 +169,22 @@ Adapter<B> Module<B>::add_adapter(const LoraOptions& options) {
 template <Backend B>
 void Module<B>::attach(const Adapter<B>& adapter) {
   for (const auto& [name, update] : adapter.updates) check_fits(name, update);
+  for (const auto& [name, trained] : adapter.rows) check_fits(name, trained);
   detach();
   for (const auto& [name, update] : adapter.updates) {
     find_matrix(name)->state_->update = update;
     made().parameters.insert(made().parameters.end(), {update.down, update.up});
+  }
+  for (const auto& [name, trained] : adapter.rows) {
+    find_matrix(name)->state_->patch = detail::patch_of(trained, find_matrix(name)->shape()[0]);
+    made().parameters.push_back(trained.rows);
   }
 }
 
 template <Backend B>
 void Module<B>::merge_adapter() {
   for (const WeightMatrix<B>& matrix : matrices()) {
-    if (!matrix.update()) continue;
+    if (!matrix.is_adapted()) continue;
     auto& state = *matrix.state_;
     if (state.parameter) {
       state.parameter->assign(matrix.dense());
@@ -166,9 +194,7 @@ void Module<B>::merge_adapter() {
       state.quantized = {};
       state.encoded = nullptr;
     }
-    std::erase(made().parameters, state.update->down);
-    std::erase(made().parameters, state.update->up);
-    state.update.reset();
+    detach_from(matrix);
     ++made().revision;
   }
 }

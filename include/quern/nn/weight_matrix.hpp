@@ -1,6 +1,7 @@
 // The weights of a linear layer or an embedding: floats or quantized, and with or without a low-rank update.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -23,6 +24,13 @@ struct LowRankUpdate {
   Index rank() const { return down.shape()[0]; }
 };
 
+/// Rows [ids, inputs] that take the place of an embedding's or a head's own, as PEFT's trainable tokens do.
+template <Backend B>
+struct TrainedRows {
+  std::vector<std::int32_t> ids;
+  Parameter<B> rows;
+};
+
 /// Exactly how a model's matrices are quantized. `quern::quantize` chooses well for you.
 struct ModelQuantization {
   QuantizationFormat layers{};
@@ -37,6 +45,17 @@ using Importance = decltype(ModelQuantization::importance);
 
 template <Backend B>
 struct MatrixAccess;
+
+/// TrainedRows at work in a matrix. Each function corrects a result that the matrix's own rows gave. They are
+/// functions, so that a program without adapters does not compile their kernels.
+template <Backend B>
+struct RowPatch {
+  TrainedRows<B> trained;
+  Tensor<B> ids;
+  std::function<Tensor<B>(Tensor<B> product, const Tensor<B>& x, const Tensor<B>& own_rows)> to_product;
+  std::function<Tensor<B>(Tensor<B> rows, const Tensor<B>& ids)> to_lookup;
+  std::function<Tensor<B>(Tensor<B> weights)> to_weights;
+};
 
 /// The ops of training in int8. A matrix reaches them through this, so that a program which makes its models without
 /// options does not compile their kernels.
@@ -74,6 +93,14 @@ class WeightMatrix {
   /// The attached adapter's update, if that has one for this matrix.
   const std::optional<LowRankUpdate<B>>& update() const { return state_->update; }
 
+  /// Likewise its rows; null if it has none.
+  const TrainedRows<B>* trained_rows() const { return state_->patch ? &state_->patch->trained : nullptr; }
+  bool is_adapted() const { return update() || state_->patch; }
+  /// Whether it is an embedding of tokens, or an output head.
+  bool has_a_row_for_each_id() const {
+    return role() == Role::head || (role() == Role::embedding && !state_->keeps_floats);
+  }
+
   /// Whether its products are in int8 now; see ModelOptions::int8_training. An update's small ones never are.
   bool multiplies_in_int8() const {
     return state_->int8_training != nullptr && state_->op.backend().tape_state().recording;
@@ -97,6 +124,7 @@ class WeightMatrix {
       y = state_->encoded->multiply(x, state_->int8_activations);
       if (residual) y = op.add(std::move(y), std::move(residual));
     }
+    if (const auto& patch = state_->patch) y = patch->to_product(std::move(y), x, own_rows(patch->ids));
     if (!update()) return y;
     const Tensor<B> narrow = op.multiply(op.linear(x, update()->down.value()), update()->scale);
     return op.linear(narrow, update()->up.value(), std::move(y));
@@ -104,10 +132,7 @@ class WeightMatrix {
 
   /// The rows for ids [...], as [..., inputs].
   Tensor<B> rows(const Tensor<B>& ids) const {
-    const Op<B>& op = state_->op;
-    if (parameter()) return op.embedding(parameter()->value(), ids);
-    const Tensor<B> picked = state_->encoded->rows(op.reshape(ids, {ids.size()}), state_->precision);
-    return op.reshape(picked, ids.shape().inserting(-1, shape()[1]));
+    return state_->patch ? state_->patch->to_lookup(own_rows(ids), ids) : own_rows(ids);
   }
 
   /// The floats that it stands for, with the update added. They are off the tape, and may be the weights themselves.
@@ -115,8 +140,10 @@ class WeightMatrix {
     const Op<B>& op = state_->op;
     const DType wide = accumulator_of(state_->precision);
     Tensor<B> weights = parameter() ? parameter()->master() : state_->encoded->decoded(wide);
-    if (!update()) return weights;
+    if (!is_adapted()) return weights;
     if (weights.dtype() != wide) weights = op.cast(weights, wide);
+    if (state_->patch) weights = state_->patch->to_weights(std::move(weights));
+    if (!update()) return weights;
     return op.matmul(op.multiply(op.cast(update()->up.master(), wide), update()->scale),
                      op.cast(update()->down.master(), wide), {.addend = std::move(weights)});
   }
@@ -156,7 +183,15 @@ class WeightMatrix {
     QuantizedMatrix<B> quantized{};
     std::optional<LowRankUpdate<B>> update{};
     std::function<void(const Tensor<B>& x)> observer{};
+    std::shared_ptr<const detail::RowPatch<B>> patch{};
   };
+
+  Tensor<B> own_rows(const Tensor<B>& ids) const {
+    const Op<B>& op = state_->op;
+    if (parameter()) return op.embedding(parameter()->value(), ids);
+    const Tensor<B> picked = state_->encoded->rows(op.reshape(ids, {ids.size()}), state_->precision);
+    return op.reshape(picked, ids.shape().inserting(-1, shape()[1]));
+  }
 
   explicit WeightMatrix(State state) : state_(std::make_shared<State>(std::move(state))) {}
 

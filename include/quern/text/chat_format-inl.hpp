@@ -5,31 +5,92 @@
 #include <variant>
 
 #include "quern/core/compiled.hpp"
+#include "quern/text/chat/policy_writer.hpp"
 #include "quern/text/chat/recognition.hpp"
+#include "quern/text/chat/reply_parser.hpp"
+#include "quern/text/chat/template_writer.hpp"
 #include "quern/text/chat_format.hpp"
 
 namespace quern {
 
 QUERN_INLINE ChatFormat ChatFormat::detect(const Tokenizer& tokenizer) {
-  if (tokenizer.chat_template().empty()) return named("plain", tokenizer);
-  std::string cause;
-  const std::optional<detail::KnownFormat> format = recognize(tokenizer, cause);
-  detail::require(format.has_value(), "the model's chat template ", cause,
-                  "; choose a format with `ChatFormat::named` chatml, llama3, mistral or plain");
-  return of(*format, tokenizer, true);
+  return tokenizer.chat_template().empty() ? named("plain", tokenizer) : from_template(tokenizer);
 }
 
-QUERN_INLINE ChatFormat ChatFormat::named(std::string_view name, const Tokenizer& tokenizer) {
-  if (name == "auto") return detect(tokenizer);
+QUERN_INLINE ChatFormat ChatFormat::from_template(const Tokenizer& tokenizer, const TemplateOptions& options) {
+  TemplateOptions dated = options;
+  if (dated.date.empty()) dated.date = detail::local_date();
+  const bool is_default = options.source.empty() && options.name.empty();
+  const std::optional<detail::KnownFormat> family = is_default ? recognize(tokenizer, dated.date) : std::nullopt;
+  // The family knows which control tokens the template means, even if the tokenizer lacks them.
+  const ChatFormat similar = family ? of(*family, tokenizer, true) : ChatFormat(tokenizer);
+  const auto writer = std::make_shared<const detail::TemplateWriter>(similar.tokenizer_, dated);
+
+  ChatFormat format(writer->tokenizer());
+  format.writer_ = writer;
+  format.name_ = family ? similar.name_ : "template";
+  if (writer->mentions("strftime_now")) format.date_ = dated.date;
+  format.spaced_ = writer->style().leads_with_space;
+  const auto control = [&](const detail::TurnEnd& end) {
+    const detail::AddedToken* token = detail::find_added_token(format.tokenizer_, end.mark);
+    return token != nullptr ? std::optional(token->id) : std::nullopt;
+  };
+  const detail::TurnEnd& end = writer->style().after_text;
+  if (!control(end) && !end.mark.empty()) format.stop_strings_ = {end.mark};
+  format.add_stop(control(end));
+  format.add_stop(tokenizer.end_of_text());
+  format.add_stop(control(writer->style_with_tools().after_calls));
+  return format;
+}
+
+QUERN_INLINE ChatFormat ChatFormat::named(std::string_view name, const Tokenizer& tokenizer, const std::string& date) {
+  if (name == "auto")
+    return tokenizer.chat_template().empty() ? detect(tokenizer) : from_template(tokenizer, {.date = date});
   const detail::KnownFormat usual = usual_format(name, tokenizer);
-  std::string cause;
-  const std::optional<detail::KnownFormat> own = recognize(tokenizer, cause);
+  const std::string now = date.empty() ? detail::local_date() : date;
+  const std::optional<detail::KnownFormat> own = recognize(tokenizer, now);
   const bool has_it = own && own->index() == usual.index();
-  return of(has_it ? *own : usual, tokenizer, has_it);
+  ChatFormat format = of(has_it ? *own : usual, tokenizer, has_it);
+  if (has_it && tokenizer.chat_template().find("strftime_now") != std::string::npos) format.date_ = now;
+  return format;
 }
 
-QUERN_INLINE std::vector<TokenId> ChatFormat::prompt(const Conversation& conversation) const {
-  return tokens_of(write_(conversation, true)).ids;
+QUERN_INLINE std::string ChatFormat::text(const Conversation& conversation, const ChatContext& context,
+                                          bool asks_for_reply) const {
+  return writer_->text(conversation, context, asks_for_reply);
+}
+
+QUERN_INLINE ChatTokens ChatFormat::encode(const Conversation& conversation, const ChatContext& context) const {
+  const auto written = writer_->write(conversation, context, detail::ChatWriter::Purpose::one_sequence);
+  return detail::MarkedEncoder::encode(written.sequences[0], tokenizer_);
+}
+
+QUERN_INLINE ChatSequences ChatFormat::sequences(const Conversation& conversation, const ChatContext& context,
+                                                 std::optional<Index> only) const {
+  auto written = writer_->write(conversation, context, detail::ChatWriter::Purpose::sequences);
+  ChatSequences result{{}, std::move(written.unwritten), std::move(written.remarks)};
+  for (const detail::MarkedText& marked : written.sequences) {
+    const bool is_wanted = !only || *only == std::ssize(result.all);
+    result.all.push_back(is_wanted ? detail::MarkedEncoder::encode(marked, tokenizer_) : ChatTokens());
+  }
+  return result;
+}
+
+QUERN_INLINE std::vector<TokenId> ChatFormat::prompt(const Conversation& conversation,
+                                                     const ChatContext& context) const {
+  const auto written = writer_->write(conversation, context, detail::ChatWriter::Purpose::prompt);
+  return detail::MarkedEncoder::encode(written.sequences[0], tokenizer_).ids;
+}
+
+QUERN_INLINE ChatMessage ChatFormat::read_reply(std::span<const TokenId> prompt, std::span<const TokenId> reply,
+                                                const ChatContext& context) const {
+  if (!reply.empty() && std::ranges::count(stop_ids_, reply.back()) > 0) reply = reply.first(reply.size() - 1);
+  std::string text;
+  for (const TokenId id : reply) text += tokenizer_.contains(id) ? tokenizer_.token_bytes(id) : "";
+  for (const std::string& stop : stop_strings_) text.resize(std::min(text.size(), text.find(stop)));
+  const std::string cue = tokenizer_.decode(prompt.last(std::min<std::size_t>(prompt.size(), 32)));
+  return detail::ReplyParser(context.tools)
+      .parse(reply_text(text), detail::reasoning_left_open(cue), writer_->writes_calls_as_bare_json());
 }
 
 QUERN_INLINE std::string ChatFormat::reply_text(std::string_view decoded) const {
@@ -40,12 +101,12 @@ QUERN_INLINE ChatFormat ChatFormat::of(const detail::KnownFormat& format, const 
   return std::visit([&](const auto& policy) { return ChatFormat(policy, tokenizer, is_own); }, format);
 }
 
-QUERN_INLINE std::optional<detail::KnownFormat> ChatFormat::recognize(const Tokenizer& tokenizer, std::string& cause) {
-  cause = "does not write a format that quern knows";
+QUERN_INLINE std::optional<detail::KnownFormat> ChatFormat::recognize(const Tokenizer& tokenizer,
+                                                                      const std::string& date) {
+  const Index now = detail::parse_date(date);
   try {
-    return detail::TemplateRecognizer(tokenizer).format();
-  } catch (const InputError& error) {
-    cause = detail::message("cannot be run (", error.what(), ")");
+    return detail::TemplateRecognizer(tokenizer, now).format();
+  } catch (const InputError&) {
     return std::nullopt;
   }
 }
@@ -66,15 +127,16 @@ QUERN_INLINE detail::KnownFormat ChatFormat::usual_format(std::string_view name,
   return PlainFormat{spelled(bos, ""), spelled(eos, "<|endoftext|>")};
 }
 
-QUERN_INLINE void ChatFormat::adapt(std::vector<std::string> controls, const std::string& end_of_turn,
-                                    const std::string& jinja) {
+QUERN_INLINE void ChatFormat::adapt(detail::TranscriptWriter write, std::vector<std::string> controls,
+                                    const std::string& end_of_turn, const std::string& jinja) {
   const std::optional<TokenId> end_of_text = tokenizer_.end_of_text();
-  const Transcript sample = write_({{ChatRole::user, "a"}, {ChatRole::assistant, "b"}}, false);
+  const Transcript sample = write({{ChatRole::user, "a"}, {ChatRole::assistant, "b"}}, false);
   const std::vector<Transcript::Piece>& pieces = sample.pieces();
   const auto reply = std::find_if(pieces.begin(), pieces.end(), [](const auto& piece) { return piece.reply; });
   detail::require(reply != pieces.end(), "the chat format ", name_, " never calls begin_reply");
   spaced_ = reply->text.starts_with(' ');
 
+  const auto added_token = [&](std::string_view name) { return detail::find_added_token(tokenizer_, name); };
   // Some tokenizers list a marker as an ordinary added token, which any message could spell.
   for (const Transcript::Piece& piece : pieces) {
     if (piece.marker && added_token(piece.text) != nullptr) controls.push_back(piece.text);
@@ -83,50 +145,13 @@ QUERN_INLINE void ChatFormat::adapt(std::vector<std::string> controls, const std
   std::erase_if(controls, [&](const std::string& name) { return added_token(name) && added_token(name)->special; });
   if (!controls.empty()) tokenizer_ = tokenizer_.with_control_tokens(controls);
   if (!jinja.empty()) tokenizer_ = tokenizer_.with_chat_template(jinja, end_of_turn);
-  stop_ids_ = {*tokenizer_.find(end_of_turn)};
-  if (end_of_text && *end_of_text != stop_ids_[0]) stop_ids_.push_back(*end_of_text);
+  add_stop(tokenizer_.find(end_of_turn));
+  add_stop(end_of_text);
+  writer_ = std::make_shared<const detail::PolicyWriter>(std::move(write), name_, tokenizer_);
 }
 
-QUERN_INLINE const detail::AddedToken* ChatFormat::added_token(std::string_view name) const {
-  const std::vector<detail::AddedToken>& all = tokenizer_.pipeline().added_tokens;
-  const auto found = std::find_if(all.begin(), all.end(), [&](const auto& token) { return token.content == name; });
-  return found == all.end() ? nullptr : &*found;
-}
-
-QUERN_INLINE ChatTokens ChatFormat::tokens_of(const Transcript& transcript) const {
-  ChatTokens tokens;
-  std::string held;
-  EncodeOptions place;
-  Transcript::Piece current;
-  const detail::AddedToken* before = nullptr;
-  const auto emit = [&](TokenId id) {
-    tokens.ids.push_back(id);
-    tokens.targets.push_back(current.target ? id : ignored_label);
-  };
-  const auto release = [&](const detail::AddedToken* after) {
-    std::string_view text = before != nullptr && before->strips_right ? detail::strip_left(held) : held;
-    if (after != nullptr && after->strips_left) text = detail::strip_right(text);
-    for (const TokenId id : tokenizer_.encode(text, place)) emit(id);
-    if (after != nullptr) {
-      emit(after->id);
-      place = {.continues = after->normalized, .after_token = true};
-    } else if (!text.empty()) {
-      place = {.continues = true};
-    }
-    if (after != nullptr || !text.empty()) before = after;
-    held.clear();
-  };
-  for (const Transcript::Piece& piece : transcript.pieces()) {
-    if (piece.reply != current.reply || piece.target != current.target) release(nullptr);
-    current = {.reply = piece.reply, .target = piece.target};
-    if (const detail::AddedToken* token = piece.marker ? added_token(piece.text) : nullptr) {
-      release(token);
-    } else {
-      held += piece.text;
-    }
-  }
-  release(nullptr);
-  return tokens;
+QUERN_INLINE void ChatFormat::add_stop(std::optional<TokenId> id) {
+  if (id && std::ranges::count(stop_ids_, *id) == 0) stop_ids_.push_back(*id);
 }
 
 }  // namespace quern

@@ -3,19 +3,22 @@
 
 #include <array>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "quern/text/chat/formats.hpp"
+#include "quern/text/chat/template_options.hpp"
 #include "quern/text/tokenizer.hpp"
 
 namespace quern {
 namespace detail {
 
-struct AddedToken;
+class ChatWriter;
 
 }  // namespace detail
 
@@ -30,54 +33,78 @@ class ChatFormat {
   template <ChatPolicy Policy>
   ChatFormat(const Policy& policy, const Tokenizer& tokenizer) : ChatFormat(policy, tokenizer, false) {}
 
-  /// The format that the tokenizer's template writes, with its default system prompt; the plain one if it has none.
+  /// The tokenizer's own template, or the plain format if it has none.
   static ChatFormat detect(const Tokenizer& tokenizer);
 
-  /// A format of that family: the tokenizer's own if it has one, else the usual one. "auto" is detect().
-  static ChatFormat named(std::string_view name, const Tokenizer& tokenizer);
+  /// A Jinja template, run as transformers runs it. One that `options` chooses becomes the tokenizer's.
+  static ChatFormat from_template(const Tokenizer& tokenizer, const TemplateOptions& options = {});
 
+  /// A format of that family: with the settings of the tokenizer's template if that is of the family, else the usual
+  /// ones. "auto" is detect(). `date` is as in TemplateOptions.
+  static ChatFormat named(std::string_view name, const Tokenizer& tokenizer, const std::string& date = {});
+
+  /// The policy's. For a template it is that of the family which writes the same plain conversations, or "template".
   const std::string& name() const { return name_; }
+
+  /// The date that it writes, for TemplateOptions::date; empty if it writes none.
+  const std::string& date() const { return date_; }
 
   /// The tokenizer to use, and to save with the model. It may have more ids than the one that was given.
   const Tokenizer& tokenizer() const { return tokenizer_; }
 
-  /// The end of a turn, and then the end of text if that is another token.
+  /// The end of a turn, and then the end of text and the end of a tool call, where those are other tokens.
   const std::vector<TokenId>& stop_ids() const { return stop_ids_; }
 
-  /// A conversation for training.
-  ChatTokens encode(const Conversation& conversation) const { return tokens_of(write_(conversation, false)); }
+  /// The end of a turn, if that is plain text to the tokenizer.
+  const std::vector<std::string>& stop_strings() const { return stop_strings_; }
+
+  /// What transformers' apply_chat_template gives as text. It no longer tells messages from control tokens.
+  std::string text(const Conversation& conversation, const ChatContext& context = {},
+                   bool asks_for_reply = false) const;
+
+  /// A conversation for training, as one sequence.
+  ChatTokens encode(const Conversation& conversation, const ChatContext& context = {}) const;
+
+  /// The same as several, if the template rewrites replies once another turn follows, as Qwen3's drops their reasoning.
+  /// With `only`, the sequences of any other number are left empty.
+  ChatSequences sequences(const Conversation& conversation, const ChatContext& context = {},
+                          std::optional<Index> only = {}) const;
 
   /// The ids after which the model writes the next reply. Those that encode() gives with that reply start with them.
-  std::vector<TokenId> prompt(const Conversation& conversation) const;
+  std::vector<TokenId> prompt(const Conversation& conversation, const ChatContext& context = {}) const;
 
   /// The content of a message from a reply that was decoded with `continues`: without the space that leads into it.
   std::string reply_text(std::string_view decoded) const;
 
+  /// The ids that were generated after a prompt, as content, reasoning and tool calls.
+  ChatMessage read_reply(std::span<const TokenId> prompt, std::span<const TokenId> reply,
+                         const ChatContext& context = {}) const;
+
  private:
+  explicit ChatFormat(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+
   template <ChatPolicy Policy>
   ChatFormat(const Policy& policy, const Tokenizer& tokenizer, bool is_own)
-      : write_([policy](const Conversation& turns, bool cued) { return detail::transcript_of(policy, turns, cued); }),
-        name_(policy.name()),
-        tokenizer_(tokenizer) {
-    adapt(policy.control_tokens(), policy.end_of_turn(), is_own ? std::string() : std::string(policy.jinja()));
+      : name_(policy.name()), tokenizer_(tokenizer) {
+    adapt([policy](const Conversation& turns, bool cued) { return detail::transcript_of(policy, turns, cued); },
+          policy.control_tokens(), policy.end_of_turn(), is_own ? std::string() : std::string(policy.jinja()));
   }
 
   static ChatFormat of(const detail::KnownFormat& format, const Tokenizer& tokenizer, bool is_own);
-  static std::optional<detail::KnownFormat> recognize(const Tokenizer& tokenizer, std::string& cause);
+  static std::optional<detail::KnownFormat> recognize(const Tokenizer& tokenizer, const std::string& date);
   static detail::KnownFormat usual_format(std::string_view name, const Tokenizer& tokenizer);
 
   /// `jinja` is empty if the tokenizer's template is right as it is.
-  void adapt(std::vector<std::string> controls, const std::string& end_of_turn, const std::string& jinja);
+  void adapt(detail::TranscriptWriter write, std::vector<std::string> controls, const std::string& end_of_turn,
+             const std::string& jinja);
 
-  const detail::AddedToken* added_token(std::string_view name) const;
+  void add_stop(std::optional<TokenId> id);
 
-  /// The text between two control tokens is encoded as one, as it is from a template, except across a reply's start.
-  ChatTokens tokens_of(const Transcript& transcript) const;
-
-  std::function<Transcript(const Conversation&, bool cued)> write_;
-  std::string name_;
+  std::shared_ptr<const detail::ChatWriter> writer_;
+  std::string name_, date_;
   Tokenizer tokenizer_;
   std::vector<TokenId> stop_ids_;
+  std::vector<std::string> stop_strings_;
   bool spaced_ = false;
 };
 

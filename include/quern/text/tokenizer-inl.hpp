@@ -123,6 +123,21 @@ QUERN_INLINE std::optional<TokenId> Tokenizer::begin_of_text() const { return pi
 
 QUERN_INLINE std::optional<TokenId> Tokenizer::padding() const { return pipeline().padding; }
 
+QUERN_INLINE std::map<std::string, std::string> Tokenizer::named_tokens() const {
+  std::map<std::string, std::string> tokens;
+  const detail::Json& config = shared_->files.config;
+  for (const detail::Json& roles : {config.value("extra_special_tokens", detail::Json()), config}) {
+    for (const auto& [key, value] : roles.items()) {
+      const detail::Json spelling = value.is_object() ? value.value("content", detail::Json()) : value;
+      if (key.ends_with("_token") && spelling.is_string()) spelling.get_to(tokens[key]);
+    }
+  }
+  if (begin_of_text()) tokens["bos_token"] = token(*begin_of_text());
+  if (end_of_text()) tokens["eos_token"] = token(*end_of_text());
+  if (padding()) tokens["pad_token"] = token(*padding());
+  return tokens;
+}
+
 QUERN_INLINE std::string Tokenizer::chat_template() const { return chat_templates()["default"]; }
 
 QUERN_INLINE std::map<std::string, std::string> Tokenizer::chat_templates() const {

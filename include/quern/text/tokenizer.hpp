@@ -83,6 +83,9 @@ class Tokenizer {
   std::optional<TokenId> begin_of_text() const;
   std::optional<TokenId> padding() const;
 
+  /// Those three, and the others that the configuration names, by keys such as "eos_token".
+  std::map<std::string, std::string> named_tokens() const;
+
   /// The Jinja source of the default chat template; empty if there is none.
   std::string chat_template() const;
 

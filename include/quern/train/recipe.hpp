@@ -70,8 +70,10 @@ template <Backend B>
 Decoder<B> with_exact_base(const Decoder<B>& trained, const std::filesystem::path& adapter) {
   const ModelSource* base = trained.source();
   detail::require(base != nullptr, "the model was not loaded, so it has no base to read again");
-  Decoder<B> exact =
-      load_from_source(*base, {.precision = detail::exact_precision(*base), .frozen = true}, trained.backend());
+  Decoder<B> exact = load_from_source(
+      *base,
+      {.precision = detail::exact_precision(*base), .frozen = true, .new_ids = new_ids_of_adapter(adapter, *base)},
+      trained.backend());
   exact.attach(load_adapter(exact, adapter));
   return exact;
 }

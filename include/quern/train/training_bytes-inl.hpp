@@ -92,8 +92,11 @@ QUERN_INLINE double training_bytes(const DecoderConfig& sizes, const TrainingByt
     return std::min(tokens, std::clamp(numbers / vocab, least, 512.0));
   };
   const double in_head = counts.has_cap ? 4 * vocab * 4 * chunk(0x1p23, 64)
-                         : int8 ? (4 + (lora ? 1 : 2) * code) * vocab * chunk(0x1p24, 256)
-                                : 4 * vocab * (lora && options.bits > 0 ? 3 * chunk(0x1p23, 64) : chunk(0x1p24, 256));
+                         : int8
+                             ? (4 + (lora ? 1 : 2) * code) * vocab * chunk(0x1p24, 256)
+                             : 4 * vocab *
+                                   (lora && (options.bits > 0 || !options.lora.tokens.empty()) ? 3 * chunk(0x1p23, 64)
+                                                                                               : chunk(0x1p24, 256));
   const double forward = stored + std::max(in_layer, in_head) + (lora ? 0 : 4 * counts.head);
   // In a single pass, gradients take the place of activations as those are freed.
   const double passes = options.accumulates ? forward + 4 * trained : std::max(forward, 4 * trained);

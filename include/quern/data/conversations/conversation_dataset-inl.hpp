@@ -15,7 +15,7 @@ namespace quern {
 
 QUERN_INLINE ConversationDataset::ConversationDataset(const Paths& paths, const ChatFormat& format,
                                                       const ConversationOptions& options)
-    : ConversationDataset(detail::rows_in_files(paths, format), with_ids_of(format.tokenizer(), options)) {}
+    : ConversationDataset(detail::rows_in_files(paths, format, options), with_ids_of(format.tokenizer(), options)) {}
 
 QUERN_INLINE ConversationDataset::ConversationDataset(std::vector<Conversation> rows, const ChatFormat& format,
                                                       const ConversationOptions& options)
@@ -25,6 +25,13 @@ QUERN_INLINE ConversationDataset::ConversationDataset(std::vector<ChatTokens> ro
     : ConversationDataset(detail::rows_in_memory(std::move(rows)), options) {}
 
 QUERN_INLINE std::span<const Index> ConversationDataset::rows_of(Index index) const {
+  const std::span<const Index> sequences = sequences_of(index);
+  return std::span(plan_->packed_rows).subspan(sequences.data() - plan_->packed.data(), sequences.size());
+}
+
+QUERN_INLINE bool ConversationDataset::uses(TokenId id) const { return index_->uses(id); }
+
+QUERN_INLINE std::span<const Index> ConversationDataset::sequences_of(Index index) const {
   detail::check_sequence_index(index, size());
   const Index* start = &plan_->starts[index % (std::ssize(plan_->starts) - 1)];
   return std::span(plan_->packed).subspan(start[0], start[1] - start[0]);
@@ -32,8 +39,8 @@ QUERN_INLINE std::span<const Index> ConversationDataset::rows_of(Index index) co
 
 QUERN_INLINE Sample ConversationDataset::sample(Index index) const {
   Sample all;
-  for (const Index row : rows_of(index)) {
-    const Sample part = index_->sample(row);
+  for (const Index sequence : sequences_of(index)) {
+    const Sample part = index_->sample(sequence);
     all.inputs.insert(all.inputs.end(), part.inputs.begin(), part.inputs.end());
     all.labels.insert(all.labels.end(), part.labels.begin(), part.labels.end());
     for (std::int32_t at = 0; layout().packed && at < std::ssize(part.inputs); ++at) all.positions.push_back(at);
@@ -89,17 +96,17 @@ QUERN_INLINE std::vector<ConversationDataset> ConversationDataset::split(const s
 }
 
 QUERN_INLINE std::string ConversationDataset::locate(Index index, Index offset) const {
-  const std::span<const Index> rows = rows_of(index);
-  std::size_t at = 0;
-  for (; at + 1 < rows.size() && offset >= (*index_)[rows[at]].inputs; ++at) offset -= (*index_)[rows[at]].inputs;
-  return detail::message(index_->rows().place(rows[at]), ", token ", offset);
+  std::span<const Index> rest = sequences_of(index);
+  for (; rest.size() > 1 && offset >= (*index_)[rest[0]].inputs; rest = rest.subspan(1))
+    offset -= (*index_)[rest[0]].inputs;
+  return detail::message(index_->rows().place((*index_)[rest[0]].row), ", token ", offset);
 }
 
 QUERN_INLINE void ConversationDataset::check_ids(Index vocab) const {
-  for (const Index row : plan_->kept) {
-    const TokenId id = (*index_)[row].largest_id;
-    detail::require(id < vocab || vocab == 0, index_->rows().place(row), ": id ", id, " is outside the vocabulary of ",
-                    vocab);
+  for (const Index sequence : plan_->packed) {
+    const detail::RowIndex::Entry& entry = (*index_)[sequence];
+    if (entry.largest_id < vocab || vocab == 0) continue;
+    detail::fail(index_->rows().place(entry.row), ": id ", entry.largest_id, " is outside the vocabulary of ", vocab);
   }
 }
 
@@ -108,7 +115,7 @@ QUERN_INLINE std::uint64_t ConversationDataset::fingerprint() const {
   for (const Index part : {size(), sequence_length(), static_cast<Index>(options().keep_part)}) digest.add(part);
   digest.add(options().append_eod ? *options().eod : -1);
   for (const Index start : plan_->starts) digest.add(start);
-  for (const Index row : plan_->packed) digest.add((*index_)[row].digest);
+  for (const Index sequence : plan_->packed) digest.add((*index_)[sequence].digest);
   return digest.value();
 }
 
@@ -130,22 +137,32 @@ QUERN_INLINE ConversationOptions ConversationDataset::with_ids_of(const Tokenize
 QUERN_INLINE const ConversationOptions& ConversationDataset::options() const { return index_->options(); }
 
 QUERN_INLINE void ConversationDataset::arrange(std::vector<Index> rows, std::optional<Index> sample_count) {
-  Plan plan{.report = {.rows = std::ssize(rows)}};
+  Plan plan{.report = index_->findings()};
   ConversationReport& report = plan.report;
-  std::vector<Index> sizes;
+  report.rows = std::ssize(rows);
+  std::vector<Index> sequences, sizes;
   for (const Index row : rows) {
-    const detail::RowIndex::Entry& entry = (*index_)[row];
-    ++(entry.broken ? report.skipped : entry.supervised == 0 ? report.dropped : report.kept);
-    report.longest = std::max<Index>(report.longest, entry.whole);
-    if (entry.supervised == 0) continue;
-    report.cut += entry.whole > sequence_length() ? 1 : 0;
-    report.empty_replies += entry.empty_reply ? 1 : 0;
-    report.tokens += entry.inputs;
-    report.supervised += entry.supervised;
+    const Index first = index_->first_sequence(row), end = index_->first_sequence(row + 1);
+    const std::size_t before = sequences.size();
+    bool is_cut = false;
+    for (Index sequence = first; sequence < end; ++sequence) {
+      const detail::RowIndex::Entry& entry = (*index_)[sequence];
+      report.longest = std::max<Index>(report.longest, entry.whole);
+      is_cut = is_cut || entry.whole > sequence_length();
+      if (entry.supervised == 0) continue;
+      report.tokens += entry.inputs;
+      report.supervised += entry.supervised;
+      sequences.push_back(sequence);
+      sizes.push_back(entry.inputs);
+    }
+    ++(first == end ? report.skipped : sequences.size() == before ? report.dropped : report.kept);
+    if (sequences.size() == before) continue;
+    report.cut += is_cut ? 1 : 0;
+    report.empty_replies += (*index_)[first].empty_reply ? 1 : 0;
     plan.kept.push_back(row);
-    sizes.push_back(entry.inputs);
   }
-  if (report.skipped > 0) report.faults = index_->faults();
+  report.sequences = std::ssize(sequences);
+  if (report.skipped == 0) report.faults.clear();
 
   const std::vector<Index> samples = detail::pack(sizes, sequence_length(), options().packing);
   std::vector<Index> order(samples.size());
@@ -153,7 +170,8 @@ QUERN_INLINE void ConversationDataset::arrange(std::vector<Index> rows, std::opt
   std::sort(order.begin(), order.end(),
             [&](Index a, Index b) { return std::pair(samples[a], a) < std::pair(samples[b], b); });
   for (const Index at : order) {
-    plan.packed.push_back(plan.kept[at]);
+    plan.packed.push_back(sequences[at]);
+    plan.packed_rows.push_back((*index_)[sequences[at]].row);
     plan.starts.resize(samples[at] + 2);
     plan.starts.back() = std::ssize(plan.packed);
   }

@@ -28,7 +28,7 @@ class RowIndex;
 /// and tokenized when a sample needs it. Copies and parts share what was found.
 class ConversationDataset {
  public:
-  /// JSONL files or JSON arrays, in the order given. "-" is standard input.
+  /// JSONL files, JSON arrays or tables, in the order given. "-" is standard input.
   ConversationDataset(const Paths& paths, const ChatFormat& format, const ConversationOptions& options);
 
   ConversationDataset(std::vector<Conversation> rows, const ChatFormat& format, const ConversationOptions& options);
@@ -57,14 +57,18 @@ class ConversationDataset {
   std::string locate(Index index, Index offset) const;
   void check_ids(Index vocab) const;
 
+  /// Whether any row of the files has this id.
+  bool uses(TokenId id) const;
+
   /// Covers every message and how it is cut and packed, but not the file's name or the way that it was saved.
   std::uint64_t fingerprint() const;
 
  private:
   struct Plan {
-    std::vector<Index> kept{};     // rows, in the order given
-    std::vector<Index> packed{};   // the same, sample by sample
-    std::vector<Index> starts{0};  // of each sample in `packed`, and then the end
+    std::vector<Index> kept{};         // rows, in the order given
+    std::vector<Index> packed{};       // their sequences, sample by sample
+    std::vector<Index> packed_rows{};  // the row of each of those
+    std::vector<Index> starts{0};      // of each sample in `packed`, and then the end
     Index size = 0;
     ConversationReport report{};
   };
@@ -72,6 +76,7 @@ class ConversationDataset {
   ConversationDataset(detail::ChatRows rows, const ConversationOptions& options);
   static ConversationOptions with_ids_of(const Tokenizer& tokenizer, ConversationOptions options);
   const ConversationOptions& options() const;
+  std::span<const Index> sequences_of(Index index) const;
   void arrange(std::vector<Index> rows, std::optional<Index> sample_count);
   [[noreturn]] void refuse_empty() const;
 

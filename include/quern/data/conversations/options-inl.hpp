@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "quern/core/compiled.hpp"
+#include "quern/core/error.hpp"
 #include "quern/data/conversations/options.hpp"
 
 namespace quern {
@@ -11,11 +12,25 @@ namespace quern {
 QUERN_INLINE std::string ConversationReport::summary() const {
   const double share = tokens > 0 ? 100.0 * static_cast<double>(supervised) / static_cast<double>(tokens) : 0;
   return detail::message(
-      rows, " rows: ", kept, " kept, ", cut, " cut, ", dropped, " dropped",
-      skipped > 0 ? detail::message(", ", skipped, " skipped as broken") : "", "; ", tokens, " tokens, ",
-      std::lround(share), "% supervised",
+      rows, " rows: ", kept, " kept", sequences > kept ? detail::message(" as ", sequences, " sequences") : "", ", ",
+      cut, " cut, ", dropped, " dropped", skipped > 0 ? detail::message(", ", skipped, " skipped as broken") : "", "; ",
+      tokens, " tokens, ", std::lround(share), "% supervised",
       empty_replies > 0 ? detail::message("; ", empty_replies, " with an empty reply, which teaches silence") : "",
       cut + dropped > 0 ? detail::message("; a length of ", longest, " would hold every row") : "");
+}
+
+QUERN_INLINE std::vector<std::string> ConversationReport::warnings() const {
+  std::vector<std::string> lines;
+  const auto add = [&](const char* start, const std::map<std::string, Index>& counts) {
+    std::string list;
+    for (const auto& [name, count] : counts)
+      list += detail::message(list.empty() ? "" : "; ", name, " (", count, count == 1 ? " row)" : " rows)");
+    if (!list.empty()) lines.push_back(start + list);
+  };
+  add("keys that were not used: ", unused_keys);
+  add("left out, since the chat format has no place for it: ", unwritten);
+  add("some conversations are ", remarks);
+  return lines;
 }
 
 QUERN_INLINE std::vector<bool> PaddedSample::attention_mask() const {

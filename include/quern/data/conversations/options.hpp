@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "quern/core/index.hpp"
+#include "quern/io/containers.hpp"
 #include "quern/text/token_id.hpp"
 
 namespace quern {
@@ -30,6 +32,10 @@ struct ConversationOptions {
   bool skip_bad_rows = false;    ///< counts broken rows, where the first would be an error
   int threads = 0;               ///< that check the rows as the dataset opens; 0 for all cores
   std::function<void(Index done, Index rows)> on_progress{};  ///< called on the caller's thread meanwhile
+  std::string field{};  ///< the key or column that holds a row's messages, if it has none of the usual names
+  Containers containers{};
+  /// Reads rows as the first release did, for a run that began with it: no tools, and only `weight` as a mark.
+  bool as_first_release = false;
 };
 
 /// What became of a dataset's rows: rows = kept + dropped + skipped.
@@ -44,9 +50,15 @@ struct ConversationReport {
   Index empty_replies = 0;            ///< rows kept that have one
   Index longest = 0;                  ///< the sequence length at which no row is cut
   std::vector<std::string> faults{};  ///< of the first few rows skipped
+  Index sequences = 0;                ///< of the rows kept; more than those if some were split
+  /// With the number of rows, in the whole of the files: keys that were not read, and what ChatSequences lists.
+  std::map<std::string, Index> unused_keys{}, unwritten{}, remarks{};
 
   /// One line.
   std::string summary() const;
+
+  /// Those three, a line for each that is not empty.
+  std::vector<std::string> warnings() const;
 };
 
 /// A sample of the full sequence length.

@@ -3,116 +3,29 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <functional>
-#include <limits>
-#include <memory>
+#include <map>
+#include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "quern/core/thread_pool.hpp"
-#include "quern/data/conversations/options.hpp"
-#include "quern/data/conversations/row_file.hpp"
-#include "quern/data/conversations/row_styles.hpp"
-#include "quern/data/input_files.hpp"
-#include "quern/data/prepare/digest.hpp"
+#include "quern/data/conversations/chat_rows.hpp"
 #include "quern/data/sources/sample_source.hpp"
-#include "quern/text/chat_format.hpp"
 
 namespace quern::detail {
 
-/// Numbered conversations, wherever they are.
-struct ChatRows {
-  struct Row {
-    ChatTokens tokens;
-    std::uint64_t digest;
-    bool empty_reply = false;
-  };
-
-  Index count = 0;
-  std::string name = "the list of conversations";
-  std::function<Row(Index)> read{};
-  std::function<std::string(Index)> place = [](Index row) { return message("conversation ", row); };
-};
-
-/// The digest is of the messages and targets, not of the prompt's ids, in which Llama 3.2's template has today's date.
-inline ChatRows::Row encode_row(const Conversation& conversation, const ChatFormat& format, const std::string& place) {
-  const auto is_reply = [](const ChatMessage& turn) { return turn.role == ChatRole::assistant && turn.supervised; };
-  require(std::any_of(conversation.begin(), conversation.end(), is_reply), place,
-          ": there is no reply from the assistant to learn from");
-  ChatTokens tokens;
-  try {
-    tokens = format.encode(conversation);
-  } catch (const InputError& error) {
-    fail(place, ": ", error.what());
-  }
-  Digest digest;
-  digest.add(tokens.targets);
-  for (const ChatMessage& turn : conversation) {
-    digest.add(name_of(turn.role));
-    digest.add(turn.content);
-  }
-  const auto is_empty = [&](const ChatMessage& turn) { return is_reply(turn) && strip(turn.content).empty(); };
-  return {std::move(tokens), digest.value(), std::any_of(conversation.begin(), conversation.end(), is_empty)};
-}
-
-inline ChatRows rows_in_files(const Paths& paths, const ChatFormat& format) {
-  auto files = std::make_shared<std::vector<RowFile>>();
-  std::vector<Index> starts{0};
-  std::string name;
-  for (const std::filesystem::path& pattern : paths) {
-    if (name.size() < 200)
-      name.append(name.empty() ? "" : ", ").append(pattern.string());
-    else if (!name.ends_with(" and others"))
-      name += " and others";
-    for (const auto& path : find_input_files(pattern, {.keep_clutter = true, .walk_folders = false}).files) {
-      starts.push_back(starts.back() + files->emplace_back(path).size());
-    }
-  }
-  const auto find = [files, starts](Index row) {
-    const Index file = std::upper_bound(starts.begin(), starts.end(), row) - starts.begin() - 1;
-    return std::pair(&(*files)[file], row - starts[file]);
-  };
-  const auto place = [find](Index row) { return find(row).first->place(find(row).second); };
-  const auto read = [find, format](Index row) {
-    const auto [file, number] = find(row);
-    const std::string where = file->place(number);
-    return encode_row(read_conversation(file->read(number), where), format, where);
-  };
-  return {starts.back(), name.empty() ? "the list of files" : name, read, place};
-}
-
-inline ChatRows rows_in_memory(std::vector<Conversation> conversations, const ChatFormat& format) {
-  ChatRows rows{.count = std::ssize(conversations)};
-  rows.read = [all = std::move(conversations), format, place = rows.place](Index row) {
-    return encode_row(all[row], format, place(row));
-  };
-  return rows;
-}
-
-inline ChatRows rows_in_memory(std::vector<ChatTokens> tokenized) {
-  ChatRows rows{.count = std::ssize(tokenized)};
-  rows.read = [all = std::move(tokenized), place = rows.place](Index row) -> ChatRows::Row {
-    const auto& [ids, targets] = all[row];
-    const auto fits = [](TokenId id, TokenId target) { return id >= 0 && (target == id || target == ignored_label); };
-    require(std::equal(ids.begin(), ids.end(), targets.begin(), targets.end(), fits), place(row),
-            ": each id needs a target, which is the id itself or ", ignored_label, ", and no id may be negative");
-    Digest digest;
-    digest.add(ids);
-    digest.add(targets);
-    return {all[row], digest.value()};
-  };
-  return rows;
-}
-
 class RowIndex {
  public:
+  /// A sequence. Most rows have one, and a broken row has none.
   struct Entry {
     std::uint64_t digest = 0;
+    Index row = 0;
     std::int32_t inputs = 0, supervised = 0;  // of what is kept
     std::int32_t whole = 0;                   // the sequence length that keeps every id
     TokenId largest_id = 0;
-    bool broken = false, empty_reply = false;
+    bool empty_reply = false;
   };
 
   RowIndex(ChatRows rows, ConversationOptions options) : rows_(std::move(rows)), options_(std::move(options)) {
@@ -128,16 +41,34 @@ class RowIndex {
 
   const ConversationOptions& options() const { return options_; }
   const ChatRows& rows() const { return rows_; }
-  const Entry& operator[](Index row) const { return entries_[row]; }
-  const std::vector<std::string>& faults() const { return faults_; }
+  const Entry& operator[](Index sequence) const { return entries_[sequence]; }
 
-  Sample sample(Index row) const {
-    ChatRows::Row found = rows_.read(row);
-    require(found.digest == entries_[row].digest, rows_.place(row), " has changed since the file was opened");
-    return cut(std::move(found.tokens));
+  /// The row's sequences are those from this one to that of the next row.
+  Index first_sequence(Index row) const { return starts_[row]; }
+
+  /// Only `faults`, `unused_keys`, `unwritten` and `remarks` are set.
+  const ConversationReport& findings() const { return findings_; }
+
+  bool uses(TokenId id) const { return id >= 0 && id < std::ssize(used_ids_) && used_ids_[id] != 0; }
+
+  Sample sample(Index sequence) const {
+    const Index row = entries_[sequence].row, part = sequence - starts_[row];
+    ChatRows::Row found = rows_.read(row, part);
+    if (part >= std::ssize(found.digests) || found.digests[part] != entries_[sequence].digest)
+      fail(rows_.place(row), " has changed since the file was opened");
+    return cut(std::move(found.sequences.all[part]));
   }
 
  private:
+  /// What the check of one row leaves.
+  struct Checked {
+    std::vector<Entry> entries{};
+    std::set<std::string> unused_keys{}, unwritten{}, remarks{};
+    std::string fault{};
+  };
+
+  using IdSet = std::vector<std::uint8_t>;
+
   /// A sample of L inputs has room for L + 1 ids, since the last one is only a label.
   Sample cut(ChatTokens tokens) const {
     const Index length = options_.sequence_length;
@@ -149,52 +80,83 @@ class RowIndex {
     }
     tokens.ids.resize(std::min<Index>(std::ssize(tokens.ids), length));
     tokens.targets.push_back(ignored_label);
-    const auto labels = tokens.targets.begin() + 1;
-    return {tokens.ids, {labels, labels + std::ssize(tokens.ids)}};
+    tokens.targets.erase(tokens.targets.begin());
+    tokens.targets.resize(tokens.ids.size());
+    return {std::move(tokens.ids), std::move(tokens.targets)};
   }
 
-  Entry measure(const ChatRows::Row& row) const {
-    const auto is_target = [](TokenId id) { return id != ignored_label; };
-    const Index size = std::ssize(row.tokens.ids);
-    const Sample kept = cut(row.tokens);
-    Entry entry{
-        .digest = row.digest,
-        .inputs = static_cast<std::int32_t>(kept.inputs.size()),
-        .supervised = static_cast<std::int32_t>(std::count_if(kept.labels.begin(), kept.labels.end(), is_target)),
-        .whole = static_cast<std::int32_t>(options_.append_eod ? size + 1 : size - 1)};
-    entry.empty_reply = row.empty_reply;
-    for (const auto* ids : {&kept.inputs, &kept.labels}) {
-      for (const TokenId id : *ids) entry.largest_id = std::max(entry.largest_id, id);
-    }
+  Entry measure(ChatTokens tokens, IdSet& used) const {
+    constexpr TokenId largest_vocab = 1 << 22;
+    const Index size = std::ssize(tokens.ids);
+    const Sample kept = cut(std::move(tokens));
+    Entry entry{.inputs = static_cast<std::int32_t>(kept.inputs.size()),
+                .supervised =
+                    static_cast<std::int32_t>(std::ssize(kept.labels) - std::ranges::count(kept.labels, ignored_label)),
+                .whole = static_cast<std::int32_t>(options_.append_eod ? size + 1 : size - 1)};
+    if (kept.inputs.empty()) return entry;
+    entry.largest_id = std::max(std::ranges::max(kept.inputs), kept.labels.back());
+    if (entry.largest_id >= largest_vocab) return entry;
+    used.resize(std::max<std::size_t>(used.size(), entry.largest_id + 1));
+    for (const TokenId id : kept.inputs) used[id] = 1;
+    if (kept.labels.back() >= 0) used[kept.labels.back()] = 1;
     return entry;
+  }
+
+  Checked check(Index row, IdSet& used) const try {
+    ChatRows::Row found = rows_.read(row, std::nullopt);
+    Checked checked{
+        {}, std::move(found.unused_keys), std::move(found.sequences.unwritten), std::move(found.sequences.remarks)};
+    for (std::size_t part = 0; part < found.digests.size(); ++part) {
+      Entry& entry = checked.entries.emplace_back(measure(std::move(found.sequences.all[part]), used));
+      entry.digest = found.digests[part];
+      entry.row = row;
+      entry.empty_reply = found.empty_reply;
+    }
+    return checked;
+  } catch (const UnsupportedConversation&) {
+    throw;  // Nothing is wrong with the row, and skipping all of its kind would teach the wrong thing.
+  } catch (const InputError& error) {
+    require(options_.skip_bad_rows, error.what(), "; `skip_bad_rows` leaves such rows out");
+    return {.fault = error.what()};
+  }
+
+  /// Each row may have keys of its own, so only so many names are kept.
+  static void count(const std::set<std::string>& names, std::map<std::string, Index>& counts) {
+    for (const std::string& name : names) ++counts[counts.size() < 100 || counts.contains(name) ? name : "others"];
   }
 
   void scan() {
     constexpr Index round = 4096, faults_kept = 5;
-    entries_.resize(rows_.count);
+    entries_.reserve(rows_.count);
+    starts_.reserve(rows_.count + 1);
     ThreadPool pool(rows_.count < 256 ? 1 : options_.threads);
+    std::vector<IdSet> used(pool.size());
     for (Index first = 0; first < rows_.count; first += round) {
-      std::vector<std::string> faults(std::min(round, rows_.count - first));
-      pool.for_each(std::ssize(faults), [&](Index at, int) {
-        try {
-          entries_[first + at] = measure(rows_.read(first + at));
-        } catch (const InputError& error) {
-          require(options_.skip_bad_rows, error.what(), "; `skip_bad_rows` leaves such rows out");
-          entries_[first + at].broken = true;
-          faults[at] = error.what();
-        }
-      });
-      for (const std::string& fault : faults) {
-        if (!fault.empty() && std::ssize(faults_) < faults_kept) faults_.push_back(fault);
+      std::vector<Checked> results(std::min(round, rows_.count - first));
+      pool.for_each(std::ssize(results), [&](Index at, int worker) { results[at] = check(first + at, used[worker]); });
+      for (const Checked& result : results) {
+        entries_.insert(entries_.end(), result.entries.begin(), result.entries.end());
+        starts_.push_back(std::ssize(entries_));
+        count(result.unused_keys, findings_.unused_keys);
+        count(result.unwritten, findings_.unwritten);
+        count(result.remarks, findings_.remarks);
+        if (!result.fault.empty() && std::ssize(findings_.faults) < faults_kept)
+          findings_.faults.push_back(result.fault);
       }
-      if (options_.on_progress) options_.on_progress(first + std::ssize(faults), rows_.count);
+      if (options_.on_progress) options_.on_progress(first + std::ssize(results), rows_.count);
+    }
+    for (const IdSet& ids : used) {
+      used_ids_.resize(std::max(used_ids_.size(), ids.size()));
+      for (std::size_t id = 0; id < ids.size(); ++id) used_ids_[id] |= ids[id];
     }
   }
 
   ChatRows rows_;
   ConversationOptions options_;
   std::vector<Entry> entries_;
-  std::vector<std::string> faults_;
+  std::vector<Index> starts_{0};
+  ConversationReport findings_;
+  IdSet used_ids_;
 };
 
 }  // namespace quern::detail

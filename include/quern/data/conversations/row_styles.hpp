@@ -2,180 +2,187 @@
 #pragma once
 
 #include <algorithm>
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
-#include "quern/io/json_field.hpp"
-#include "quern/text/chat/conversation.hpp"
-#include "quern/text/unicode/strings.hpp"
+#include "quern/data/conversations/row_messages.hpp"
+#include "quern/io/containers/tables.hpp"
 
 namespace quern::detail {
 
-inline bool is_empty_text(const JsonField& field) { return field.json().is_string() && field.text().empty(); }
+/// As in ConversationOptions.
+struct RowStyle {
+  std::string field{};
+  bool as_first_release = false;
+};
 
-using KeyNames = std::initializer_list<std::string_view>;
+class RowReader {
+ public:
+  /// Its errors name the key, but not the file.
+  static ChatRow read(const jinja::Value& value, jinja::Arena& arena, const RowStyle& style = {}) {
+    ChatRow row;
+    const RowField field(value, arena);
+    if (field.is_list() && style.field.empty()) {
+      MessageReader(row, style.as_first_release).read_messages(field, true);
+    } else {
+      RowReader(field, row, style.as_first_release).read_object(style.field);
+    }
+    return row;
+  }
 
-inline bool is_one_of(std::string_view word, KeyNames names) {
-  return std::count(names.begin(), names.end(), ascii_lower(strip(word))) > 0;
-}
+ private:
+  RowReader(const RowField& field, ChatRow& row, bool as_first_release)
+      : object_(field),
+        row_(row),
+        turns_(row.conversation),
+        messages_(row, as_first_release),
+        as_first_release_(as_first_release) {}
 
-/// The first of these keys that the object has, in any case. Tables write null or an empty list where a row has none.
-inline std::optional<JsonField> find_key(const JsonField& field, KeyNames names) {
-  for (const std::string_view name : names) {
-    for (auto entry = field.object().begin(); entry != field.json().end(); ++entry) {
-      const bool vacant = entry->is_null() || (entry->is_array() && entry->empty());
-      if (!vacant && is_one_of(entry.key(), {name})) return field[entry.key()];
+  void read_object(const std::string& column) {
+    refuse_misleading_row();
+    const std::string chosen = ascii_lower(strip(column));
+    const auto list = column.empty() ? object_.take_filled({"messages", "conversations", "conversation"})
+                                     : object_.take_filled({chosen});
+    if (!list && !column.empty()) object_.field().refuse("has no \"", column, "\" for `field`; its keys are ", keys());
+    if (!list) {
+      read_pair();
+    } else if (const RowField given = list->unquoted(); given.is_object() && !column.empty()) {
+      RowReader(given, row_, as_first_release_).read_object({});
+    } else {
+      if (given.value().is_string() && !column.empty()) refuse_document();
+      messages_.read_messages(given, true);
+      if (turns_.empty()) given.refuse("is empty");
+      if (const auto reply = turns_.back().role != ChatRole::assistant ? reply_field() : std::nullopt)
+        read_reply(*reply);
+    }
+    if (!as_first_release_) read_context_and_marks();
+    if (const auto system = object_.peek({"system", "system_prompt"})) {
+      const ChatMessage rules{ChatRole::system, messages_.text_of(*system)};
+      if (turns_.front().role != ChatRole::system && !rules.content.empty()) turns_.insert(turns_.begin(), rules);
+      if (turns_.front().content == rules.content) object_.take({"system", "system_prompt"});
+    }
+    object_.list_unused(row_.unused_keys);
+  }
+
+  std::string keys() const {
+    std::vector<std::string> names;
+    for (const jinja::Entry& entry : object_.field().entries()) names.emplace_back(entry.key.view());
+    return quoted_names(names);
+  }
+
+  [[noreturn]] void refuse_document() const {
+    fail("the row is a document, not a conversation; its keys are ", keys(),
+         ". Documents are read by `prepare`, or with `tokenize_rows`");
+  }
+
+  /// Keys that cannot be left unused as others are, since the text alone would teach the wrong thing.
+  void refuse_misleading_row() {
+    // A label of 0 is usually a class.
+    if (const auto label = object_.peek({"label"}); label && as_switch(*label)) {
+      const bool is_boolean =
+          label->value().is(jinja::Type::boolean) ||
+          (!as_first_release_ && label->value().is_string() && is_one_of(label->text(), {"true", "false"}));
+      if (is_boolean && !read_switch(*object_.take({"label"})))
+        label->refuse("is false, so this is a reply not to give");
+    }
+    if (const auto tag = as_first_release_ ? std::nullopt : object_.take_filled({"kto_tag"}); tag && !read_switch(*tag))
+      tag->refuse("is false, so this is a reply not to give");
+    if (const auto media = object_.take_filled({"image", "images", "video", "videos", "audio", "audios"}))
+      media->refuse("is not supported, since a model reads only text");
+  }
+
+  void read_context_and_marks() {
+    if (const auto tools = object_.take_filled({"tools", "functions"}))
+      row_.context.tools = MessageReader::read_tools(*tools);
+    jinja::Arena& arena = object_.field().arena();
+    jinja::Growing<jinja::Entry> variables;
+    if (const auto given = object_.take_filled({"chat_template_kwargs"}))
+      variables.append(arena, given->unquoted().entries());
+    if (const auto documents = object_.peek({"documents"}); documents && documents->is_list())
+      jinja::put(arena, variables, jinja::borrowed_text(arena, "documents"), object_.take({"documents"})->value());
+    if (variables.size > 0) row_.context.variables = jinja::json_of(jinja::Value::of_entries(variables.all()));
+
+    for (const std::string_view key : {"train", "training", "trainable", "loss_mask", "weight", "loss_weight"}) {
+      const std::optional<RowField> mark = object_.peek({key});
+      if (!mark || (!mark->is_list() && !as_switch(*mark))) continue;
+      if (mark->is_list() && mark->size() != turns_.size())
+        mark->refuse("must have a 0 or 1 for each of the ", turns_.size(), " messages");
+      for (std::size_t at = 0; at < turns_.size(); ++at)
+        turns_[at].supervised = turns_[at].supervised && read_switch(mark->is_list() ? (*mark)[at] : *mark);
+      object_.take({key});
     }
   }
-  return std::nullopt;
-}
 
-inline JsonField needed_key(const JsonField& field, KeyNames names) {
-  const std::optional<JsonField> found = find_key(field, names);
-  if (!found) field.refuse("has no \"", *names.begin(), "\"");
-  return *found;
-}
-
-/// A string, or a list of text parts. A spreadsheet makes a number of an answer such as 42.
-inline std::string read_content(const JsonField& field) {
-  if (field.json().is_number_integer()) return field.json().dump();
-  if (field.json().is_object()) {
-    const std::string type = field["type"].text_or("text");
-    if (!is_one_of(type, {"text", "input_text", "output_text"})) field.refuse("has the type \"", type, "\", not text");
-    return field["text"].text();
-  }
-  if (!field.json().is_array()) return field.text();
-  std::string text;
-  field.for_each([&](const JsonField& part) { text += read_content(part); });
-  return text;
-}
-
-inline ChatRole read_chat_role(const JsonField& field) {
-  const std::string name = field.text();
-  if (is_one_of(name, {"system", "developer"})) return ChatRole::system;
-  if (is_one_of(name, {"user", "human"})) return ChatRole::user;
-  if (is_one_of(name, {"assistant", "gpt", "chatgpt", "model", "bot"})) return ChatRole::assistant;
-  field.refuse("is \"", name.substr(0, 40), "\", but must be system, user or assistant");
-}
-
-inline bool read_switch(const JsonField& field) {
-  const Json& value = field.json();
-  if (!value.is_boolean() && value != 0 && value != 1) field.refuse("must be 0, 1, true or false");
-  return value == true || value == 1;
-}
-
-inline void read_messages(const JsonField& list, bool supervised, Conversation& conversation) {
-  list.for_each([&](const JsonField& entry) {
-    if (find_key(entry, {"tool_calls", "function_call"})) entry.refuse("calls a tool, which is not supported");
-    ChatMessage turn{.role = read_chat_role(needed_key(entry, {"role", "from"})),
-                     .content = read_content(needed_key(entry, {"content", "value"})),
-                     .supervised = supervised};
-    if (const auto thought = find_key(entry, {"reasoning_content"})) turn.reasoning = read_content(*thought);
-    if (const auto weight = find_key(entry, {"weight"})) turn.supervised = read_switch(*weight) && supervised;
-    conversation.push_back(std::move(turn));
-  });
-}
-
-/// Either side of a pair is one message's text, or a list of messages.
-inline void read_side(const JsonField& field, ChatRole role, Conversation& conversation) {
-  const Json& value = field.json();
-  if (value.is_array() && !value.empty() && value[0].is_object() && find_key(field.element(0), {"role", "from"})) {
-    read_messages(field, role == ChatRole::assistant, conversation);
-  } else {
-    if (role == ChatRole::assistant && value.is_array() && value.size() > 1 && value[0].is_string()) {
-      field.refuse("lists ", value.size(), " replies, which may be alternatives; keep one, or join them");
+  /// The one of these keys that is not empty, or else one that is. Two that differ leave it open which was meant.
+  std::optional<RowField> only_key(KeyNames names) {
+    std::optional<RowField> chosen = object_.peek(names);
+    std::string_view chosen_name;
+    for (const std::string_view name : names) {
+      const std::optional<RowField> field = object_.take_filled({name});
+      if (!field) continue;
+      if (!chosen_name.empty() && !jinja::are_equal(field->arena(), chosen->value(), field->value()))
+        object_.field().refuse("has both \"", chosen_name, "\" and \"", name, "\", which differ; keep one");
+      chosen = field;
+      chosen_name = name;
     }
-    conversation.push_back({role, read_content(field)});
+    return chosen;
   }
-}
 
-[[noreturn]] inline void refuse_row_style(const JsonField& row) {
-  std::string keys;
-  for (auto entry = row.json().begin(); entry != row.json().end() && keys.size() < 100; ++entry) {
-    keys += message(keys.empty() ? "" : ", ", '"', entry.key().substr(0, 40), '"');
+  std::optional<RowField> reply_field() { return only_key({"completion", "output", "response", "answer"}); }
+
+  /// Either side of a pair is one message's text, or a list of messages.
+  void read_side(const RowField& field, ChatRole role) {
+    if (field.is_list() && field.size() > 0 && field[0].is_object() && RowObject(field[0]).peek({"role", "from"}))
+      return messages_.read_messages(field, role == ChatRole::assistant);
+    if (role == ChatRole::assistant && field.is_list() && field.size() > 1 && field[0].value().is_string())
+      field.refuse("lists ", field.size(), " replies, which may be alternatives; keep one, or join them");
+    messages_.read_content(field, turns_.emplace_back(ChatMessage{.role = role}));
   }
-  row.refuse(R"(needs a list of "messages" or "conversations", a "prompt" and a "completion", or an "instruction" )",
-             R"(and an "output"; its keys are )", keys.empty() ? "none" : keys);
-}
 
-/// The one of these keys that is not empty, or else one that is. Two that differ leave it open which was meant.
-inline std::optional<JsonField> only_key(const JsonField& row, KeyNames names) {
-  std::optional<JsonField> chosen = find_key(row, names);
-  std::string_view chosen_name;
-  for (const std::string_view name : names) {
-    const std::optional<JsonField> field = find_key(row, {name});
-    if (!field || is_empty_text(*field)) continue;
-    if (!chosen_name.empty() && chosen->json() != field->json()) {
-      row.refuse("has both \"", chosen_name, "\" and \"", name, "\", which differ; keep one");
+  void read_reply(const RowField& field) {
+    read_side(field, ChatRole::assistant);
+    if (!as_first_release_ && turns_.back().role == ChatRole::assistant)
+      messages_.read_reasoning(object_, turns_.back());
+  }
+
+  void read_pair() {
+    const auto reply = reply_field();
+    if (!reply || !object_.peek({"instruction", "prompt", "question", "input"})) {
+      if (object_.peek({"text"})) refuse_document();
+      object_.field().refuse(R"(needs a list of "messages" or "conversations", a "prompt" and a "completion", or an )",
+                             R"("instruction" and an "output"; its keys are )", keys(),
+                             " (`field` names a list of messages)");
     }
-    chosen = field;
-    chosen_name = name;
-  }
-  return chosen;
-}
-
-inline std::optional<JsonField> reply_of(const JsonField& row) {
-  return only_key(row, {"completion", "output", "response", "answer"});
-}
-
-inline void read_pair(const JsonField& row, Conversation& conversation) {
-  const auto reply = reply_of(row);
-  if (!reply || !find_key(row, {"instruction", "prompt", "question", "input"})) refuse_row_style(row);
-  if (const auto history = find_key(row, {"history"}); history && !is_empty_text(*history)) {
-    history->for_each([&](const JsonField& pair) {
-      read_side(pair.element(0), ChatRole::user, conversation);
-      read_side(pair.element(1), ChatRole::assistant, conversation);
-    });
-  }
-  if (const auto request = only_key(row, {"instruction", "prompt"})) {
-    read_side(*request, ChatRole::user, conversation);
-  } else {
-    conversation.push_back({.role = ChatRole::user});
-  }
-  std::string& text = conversation.back().content;
-  for (const std::string_view name : {"question", "input", "context"}) {
-    const auto field = find_key(row, {name});
-    const std::string more = field ? read_content(*field) : "";
-    if (!more.empty() && more != text) text.append(text.empty() ? "" : "\n\n").append(more);
-  }
-  read_side(*reply, ChatRole::assistant, conversation);
-}
-
-/// Keys that cannot be ignored as others are, since the text alone would teach the wrong thing.
-inline void refuse_misleading_row(const JsonField& row) {
-  if (const auto label = find_key(row, {"label"}); label && label->json() == false) {
-    label->refuse("is false, so this is a reply not to give");
-  }
-  for (const std::string_view name : {"image", "images", "video", "videos", "audio", "audios"}) {
-    const auto media = find_key(row, {name});
-    if (media && !is_empty_text(*media)) media->refuse("is not supported, since a model reads only text");
-  }
-}
-
-/// `place` names the file and line in errors.
-inline Conversation read_conversation(const Json& value, const std::string& place) {
-  const JsonField row(value, place);
-  Conversation conversation;
-  if (value.is_array()) {
-    read_messages(row, true, conversation);
-    return conversation;
-  }
-  refuse_misleading_row(row);
-  if (const auto list = find_key(row, {"messages", "conversations", "conversation"})) {
-    read_messages(*list, true, conversation);
-    if (conversation.back().role != ChatRole::assistant) {
-      if (const auto reply = reply_of(row)) read_side(*reply, ChatRole::assistant, conversation);
+    if (const auto given = object_.take_filled({"history"})) {
+      const RowField history = given->unquoted();
+      for (std::size_t at = 0; at < history.size(); ++at) {
+        if (history[at].size() > 2 && !as_first_release_) history[at].refuse("must be a pair");
+        read_side(history[at][0], ChatRole::user);
+        read_side(history[at][1], ChatRole::assistant);
+      }
     }
-  } else {
-    read_pair(row, conversation);
+    if (const auto request = only_key({"instruction", "prompt"})) {
+      read_side(*request, ChatRole::user);
+    } else {
+      turns_.push_back({.role = ChatRole::user});
+    }
+    std::string& text = turns_.back().content;
+    for (const std::string_view name : {"question", "input", "context"}) {
+      const auto field = object_.take({name});
+      const std::string more = field ? messages_.text_of(*field) : "";
+      if (!more.empty() && more != text) text.append(text.empty() ? "" : "\n\n").append(more);
+    }
+    read_reply(*reply);
   }
-  const auto system = find_key(row, {"system", "system_prompt"});
-  if (system && conversation.front().role != ChatRole::system && !read_content(*system).empty()) {
-    conversation.insert(conversation.begin(), {ChatRole::system, read_content(*system)});
-  }
-  return conversation;
-}
+
+  RowObject object_;
+  ChatRow& row_;
+  Conversation& turns_;
+  MessageReader messages_;
+  bool as_first_release_;
+};
 
 }  // namespace quern::detail

@@ -56,6 +56,11 @@ inline ShardFile describe_raw(const InputFile& file, std::string_view head, std:
   require(!looks_like_safetensors(head) && !head.starts_with(std::string_view("GGUF\3\0\0\0", 8)), name,
           " holds a model's weights, not token ids");
   require(file.path().extension() != ".npy", name, " is not a .npy file: it lacks the magic string");
+  const bool has_rows = head.starts_with("{\"") || file.path().extension() == ".csv" ||
+                        file.path().extension() == ".tsv" || file.path().extension() == ".jsonl";
+  require(dtype || !has_rows || !looks_like_text(head), name,
+          " holds rows of text, not token ids; tokenize documents with `prepare`, or train on conversations with "
+          "`ConversationDataset`");
   require(dtype || !looks_like_text(head), name,
           " is text, not token ids; tokenize it with `prepare`, or give it with `tokenize_files`");
 

@@ -58,16 +58,28 @@ inline bool is_recorded_input(std::span<const CorpusFile> files, const DataRecor
   return false;
 }
 
-/// Earlier releases took backups and system files as text. Shards that were begun with them go on with them.
-inline void keep_recorded_clutter(CorpusListing& corpus, const PrepareOptions& options,
-                                  const CorpusReader::FindCut& find_cut) try {
+/// Earlier releases took backups, system files and CSV as text. Shards that were begun that way go on that way.
+inline void keep_recorded_input(CorpusListing& corpus, const PrepareOptions& options,
+                                const CorpusReader::FindCut& find_cut) {
+  const auto is_csv = [](const CorpusFile& file) { return is_named_csv(file.name); };
   const std::optional<DataRecord> record = read_record(options.out);
-  if (!record || corpus.passed_over.clutter.empty() || is_recorded_input(corpus.files, *record, options, find_cut))
+  if (!record || (corpus.passed_over.clutter.empty() && std::ranges::none_of(corpus.files, is_csv))) return;
+  const auto is_recorded = [&](const CorpusListing& listing) {
+    try {
+      return is_recorded_input(listing.files, *record, options, find_cut);
+    } catch (const InputError&) {
+      return false;  // Clutter that is not text was never read, and a fault in the data is reported when it is
+                     // tokenized.
+    }
+  };
+  if (is_recorded(corpus)) return;
+  for (const bool keep_clutter : {false, true}) {
+    CorpusListing earlier = list_corpus(options, keep_clutter);
+    for (CorpusFile& file : earlier.files) file.is_never_csv = true;
+    if (!is_recorded(earlier)) continue;
+    corpus = std::move(earlier);
     return;
-  CorpusListing all = list_corpus(options, true);
-  if (is_recorded_input(all.files, *record, options, find_cut)) corpus = std::move(all);
-} catch (const InputError&) {
-  return;  // Clutter that is not text was never read, and a fault in the data is reported when it is tokenized.
+  }
 }
 
 }  // namespace quern::detail

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,6 +13,7 @@
 
 #include "quern/data/prepare/digest.hpp"
 #include "quern/data/prepare/options.hpp"
+#include "quern/io/containers/tables.hpp"
 #include "quern/io/json.hpp"
 #include "quern/io/text_file.hpp"
 #include "quern/text/unicode/strings.hpp"
@@ -19,7 +21,7 @@
 namespace quern::detail {
 
 inline bool is_named_jsonl(const std::filesystem::path& path) {
-  const std::string extension = ascii_lower(path.extension().native());
+  const std::string extension = content_extension(path);
   return extension == ".jsonl" || extension == ".ndjson" || extension == ".jsonlines";
 }
 
@@ -27,10 +29,16 @@ struct CorpusFile {
   std::filesystem::path path;  ///< where its bytes are
   std::string name;            ///< what the user calls it
   Index size;                  ///< -1 for a pipe
+  bool is_never_csv = false;   ///< as for shards that an earlier release began
 };
 
-/// Whole rows of a JSONL file, or a part of a text file.
+/// Whole rows of a JSONL file, the texts of some rows of a table, or a part of a text file.
 struct CorpusPiece {
+  struct Cells {
+    std::vector<std::size_t> ends{};
+    std::vector<std::string> faults{};  ///< of the rows that gave no text
+  };
+
   std::string text{};
   std::string_view file{};
   bool rows = false;
@@ -40,6 +48,8 @@ struct CorpusPiece {
   Index number = 0;                      ///< from 1
   Digest digest{};                       ///< of the corpus up to its end
   Index position = 0;                    ///< the bytes of all files that have been read
+  std::optional<Cells> cells{};
+  std::string warning{};
 };
 
 inline constexpr std::string_view blank = " \t\r\n";
@@ -58,35 +68,92 @@ class CorpusReader {
 
   /// Every file gives at least one piece.
   std::optional<CorpusPiece> next() {
-    if (!reader_ && files_.empty()) return std::nullopt;
-    CorpusPiece piece{.continues = reader_.has_value()};
-    if (!reader_) open();
+    if (files_.empty()) {
+      require(has_seen_rows_ || !options_.needs_field,
+              "`field` names the text of a row, but no input has rows: each is ",
+              "plain text. If one is not, say so with `input_format`");
+      return std::nullopt;
+    }
+    CorpusPiece piece{.continues = reader_ || table_};
+    if (!piece.continues) open(piece.warning);
     piece.file = files_.front().name;
     piece.rows = rows_;
     piece.first_line = line_;
-    const std::size_t size = rows_ ? end_of_line(piece_size) : end_of_text(piece.cut_in_word);
-    piece.text = held_.substr(0, size);
-    held_.erase(0, size);
-    if (rows_) line_ += std::count(piece.text.begin(), piece.text.end(), '\n');
-    piece.ends = !fill(1);
+    table_ ? read_cells(piece) : read_text(piece);
     piece.number = ++pieces_;
     digest_.add(piece.text);
     digest_.add((piece.rows ? 2U : 0U) + (piece.ends ? 1U : 0U));
     piece.digest = digest_;
-    piece.position = finished_bytes_ + reader_->position();
+    piece.position = finished_bytes_ + (table_ ? table_->position() : reader_->position());
+    has_seen_rows_ = has_seen_rows_ || rows_;
     if (piece.ends) {
       finished_bytes_ = piece.position;
       reader_.reset();
+      table_.reset();
       files_ = files_.subspan(1);
     }
     return piece;
   }
 
  private:
-  void open() {
+  void read_text(CorpusPiece& piece) {
+    const std::size_t size = rows_ ? end_of_line(piece_size) : end_of_text(piece.cut_in_word);
+    piece.text = held_.substr(0, size);
+    held_.erase(0, size);
+    if (rows_) line_ += std::count(piece.text.begin(), piece.text.end(), '\n');
+    piece.ends = !fill(1);
+  }
+
+  void read_cells(CorpusPiece& piece) {
+    CorpusPiece::Cells& cells = piece.cells.emplace();
+    for (std::size_t rows = 0; piece.text.size() + 16 * rows < piece_size; ++rows) {
+      piece.ends = !table_->next();
+      if (piece.ends) return;
+      try {
+        cells.ends.push_back(piece.text.append(table_->text()).size());
+        digest_.add(cells.ends.back());
+      } catch (const InputError& fault) {
+        cells.faults.push_back(message(piece.file, ", ", table_->unit(), " ", table_->number(), ": ", fault.what()));
+      }
+    }
+  }
+
+  /// Leaves no table open if the file is none.
+  void open_table(const CorpusFile& file, std::string& warning) {
+    using enum InputFormat;
+    const TextOptions how{.name = file.name, .containers = options_.containers};
+    const InputFormat format = options_.input_format;
+    table_ = open_binary_table(file.path, how);
+    const bool is_named = !table_ && format == automatic && is_named_csv(file.name) && !file.is_never_csv;
+    // A CSV file that nothing asks to be a table may be one of many in a folder of text.
+    const bool may_be_text = is_named && !options_.needs_field && file.size >= 0;
+    if (may_be_text && options_.keep_bytes) return;
+    try {
+      if (!table_ && (is_named || format == csv || format == tsv))
+        table_ = open_csv(file.path, how, is_named ? content_extension(file.name) == ".tsv" : format == tsv);
+      if (!table_) return;
+      const std::vector<std::string>& columns = table_->columns();
+      const auto column = std::ranges::find(columns, options_.field);
+      require(column != columns.end() || columns.empty(), file.name, " has no column \"", options_.field, "\"; it has ",
+              quoted_names(columns), " (choose with `field`)");
+      table_->choose(column - columns.begin());
+    } catch (const InputError& error) {
+      if (!may_be_text) throw;
+      table_.reset();
+      warning = message(error.what(), ", so it is one document of plain text");
+    }
+  }
+
+  void open(std::string& warning) {
     const CorpusFile& file = files_.front();
+    open_table(file, warning);
+    rows_ = table_ != nullptr;
+    if (table_) return;
     // In JSONL, invalid UTF-8 spoils one row, which may be skipped; so it is checked once the format is known.
-    reader_.emplace(file.path, TextOptions{.keep_bytes = options_.keep_bytes, .check_utf8 = false, .name = file.name});
+    reader_.emplace(file.path, TextOptions{.keep_bytes = options_.keep_bytes,
+                                           .check_utf8 = false,
+                                           .name = file.name,
+                                           .containers = options_.containers});
     line_ = 1;
     rows_ = options_.input_format == InputFormat::automatic ? holds_rows(file)
                                                             : options_.input_format == InputFormat::jsonl;
@@ -95,7 +162,7 @@ class CorpusReader {
 
   bool holds_rows(const CorpusFile& file) {
     if (is_named_jsonl(file.name)) return true;
-    const std::string extension = ascii_lower(std::filesystem::path(file.name).extension().native());
+    const std::string extension = content_extension(file.name);
     fill(piece_size);
     const std::size_t start = held_.find_first_not_of(blank, held_.size() - without_byte_order_mark(held_).size());
     const std::size_t key =
@@ -145,8 +212,9 @@ class CorpusReader {
   const PrepareOptions& options_;
   FindCut find_cut_;
   std::optional<TextReader> reader_;
+  std::unique_ptr<RowSource> table_;
   std::string held_;
-  bool rows_ = false;
+  bool rows_ = false, has_seen_rows_ = false;
   Index line_ = 1, pieces_ = 0, finished_bytes_ = 0;
   Digest digest_;
 };

@@ -11,13 +11,15 @@
 
 #include "quern/data/input_files.hpp"
 #include "quern/data/prepare/record.hpp"
+#include "quern/io/containers.hpp"
 #include "quern/io/glob.hpp"
 #include "quern/text/bpe_trainer.hpp"
 
 namespace quern {
 
-/// A text file is one document, and a JSONL file has one in each row. `automatic` goes by name and first line.
-enum class InputFormat : std::uint8_t { automatic, text, jsonl };
+/// A text file is one document, and the others have one in each row. `automatic` goes by name and first line. Parquet
+/// and Arrow files are always known by their first bytes.
+enum class InputFormat : std::uint8_t { automatic, text, jsonl, csv, tsv };
 
 /// How prepare reads a corpus and writes its shards.
 struct PrepareOptions {
@@ -31,7 +33,7 @@ struct PrepareOptions {
   std::string end_of_text{};  ///< the token that ends a document; by default the tokenizer's, which is added if missing
 
   InputFormat input_format = InputFormat::automatic;
-  std::string field = "text";  ///< the key of a JSONL row that holds its text
+  std::string field = "text";  ///< the key or column that holds a row's text
   bool skip_bad_rows = false;
   bool keep_bytes = false;  ///< as in TextOptions
 
@@ -42,6 +44,10 @@ struct PrepareOptions {
   int threads = 0;                      ///< 0 for every core; the shards do not depend on it
   std::ostream* log = nullptr;          ///< for progress and warnings
   std::function<bool()> should_stop{};  ///< asked now and then, on the caller's thread
+
+  Containers containers{};
+  /// Whether it is an error if no input has rows, or a CSV file lacks `field`. Otherwise that file is plain text.
+  bool needs_field = false;
 };
 
 /// What the folder holds after prepare.

@@ -29,7 +29,7 @@ inline std::string find_config(const std::filesystem::path& folder) {
           "steps taken to end it there");
   require(
       is_folder(folder), name, " is not a folder; a model is a folder with a config.json, or a GGUF file",
-      path_exists(folder) ? "" : ". quern downloads nothing: get one with hf download OWNER/NAME --local-dir FOLDER");
+      path_exists(folder) ? "" : ". One from the Hugging Face hub must be downloaded first, with `pull` OWNER/NAME");
   if (!path_exists(folder / "config.json")) {
     require(!path_exists(folder / "model/config.json"), name, " holds a training run; its model is ",
             (folder / "model").string());

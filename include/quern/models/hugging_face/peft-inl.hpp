@@ -21,10 +21,9 @@ QUERN_INLINE PeftSettings::PeftSettings(const std::filesystem::path& path)
   if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal")
     refuse_setting(root["init_lora_weights"]);
   // These change what PEFT computes. It passes over keys that it does not know, which other trainers add.
-  for (const char* key :
-       {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "trainable_token_indices",
-        "target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config",
-        "monteclora_config", "megatron_config"}) {
+  for (const char* key : {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters",
+                          "layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config",
+                          "monteclora_config", "megatron_config"}) {
     if (!root[key].json().empty() && root[key].json() != false) refuse_setting(root[key]);
   }
 }
@@ -51,6 +50,24 @@ QUERN_INLINE void PeftSettings::require_targeted(const std::string& layer) const
 QUERN_INLINE std::array<std::string, 2> multimodal_names(const std::string& layer) {
   const bool is_head = !layer.starts_with("model.");
   return {is_head ? layer : "model.language_model." + layer.substr(layer.find('.') + 1), "language_model." + layer};
+}
+
+QUERN_INLINE std::vector<TokenId> PeftSettings::trained_ids(const std::string& layer, bool is_embedding) const {
+  const JsonField given = JsonField(json_, file_)["trainable_token_indices"];
+  if (!given.json().is_object()) return is_embedding && !given.is_null() ? token_ids(given) : std::vector<TokenId>();
+  for (const auto& [name, ids] : given.json().items()) {
+    if (names_layer(name, layer)) return token_ids(given[name]);
+  }
+  return {};
+}
+
+QUERN_INLINE Index PeftSettings::least_vocab() const {
+  const JsonField given = JsonField(json_, file_)["trainable_token_indices"];
+  Index vocab = 0;
+  for (const Json& list : given.json().is_object() ? given.json() : Json::array({given.json()})) {
+    for (const TokenId id : token_ids(given.with_value(list))) vocab = std::max(vocab, Index{id} + 1);
+  }
+  return vocab;
 }
 
 QUERN_INLINE Index PeftSettings::rank(const std::string& layer) const {

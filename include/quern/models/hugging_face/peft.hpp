@@ -6,11 +6,13 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "quern/io/atomic_file.hpp"
 #include "quern/io/json_field.hpp"
 #include "quern/models/decoder.hpp"
 #include "quern/models/hugging_face/finite_weights.hpp"
+#include "quern/models/load.hpp"
 #include "quern/nn/module.hpp"
 #include "quern/nn/stored_tensors.hpp"
 
@@ -32,6 +34,10 @@ class PeftSettings {
 
   Index rank(const std::string& layer) const;
   double scale(const std::string& layer) const;
+
+  /// The ids whose rows of an embedding or head the adapter replaces, and one more than the highest of any.
+  std::vector<TokenId> trained_ids(const std::string& layer, bool is_embedding) const;
+  Index least_vocab() const;
 
  private:
   JsonField setting_for(const std::string& layer, const char* exceptions, const char* usual) const;
@@ -72,6 +78,11 @@ void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder
     detail::add_tensor(weights, name + ".lora_A.weight", op.cast(update.down.master(), DType::f32));
     detail::add_tensor(weights, name + ".lora_B.weight", op.cast(update.up.master(), DType::f32));
   }
+  for (const auto& [layer, trained] : adapter.rows) {
+    config["trainable_token_indices"][layer] = trained.ids;
+    const Tensor<B> rows = Op<B>(trained.rows.backend()).cast(trained.rows.master(), DType::f32);
+    detail::add_tensor(weights, detail::message(detail::peft_prefix, layer, detail::trained_rows_suffix), rows);
+  }
   weights.save(folder / "adapter_model.safetensors");
   write_file(folder / "adapter_config.json", detail::print_json(config, 2) + "\n");
 }
@@ -83,6 +94,8 @@ void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder
   Adapter<B> renamed;
   for (const auto& [layer, update] : adapter.updates)
     renamed.updates.emplace(base.is_text_half ? detail::multimodal_names(layer)[0] : layer, update);
+  for (const auto& [layer, trained] : adapter.rows)
+    renamed.rows.emplace(base.is_text_half ? detail::multimodal_names(layer)[0] : layer, trained);
   save_adapter(renamed, folder, base.folder.string());
 }
 
@@ -104,16 +117,43 @@ template <Backend B>
     return detail::upload_stored(op, stored);
   };
 
+  const auto stored_name = [&](const WeightMatrix<B>& matrix, const char* suffix) {
+    const auto [newer, older] = detail::multimodal_names(matrix.name());
+    for (const std::string& layer : {matrix.name(), newer, older}) {
+      if (file.contains(detail::message(detail::peft_prefix, layer, suffix))) return layer;
+    }
+    return std::string();
+  };
+
   Adapter<B> adapter;
   for (const WeightMatrix<B>& matrix : model.matrices()) {
-    const auto is_stored = [&](const std::string& spelling) {
-      return file.contains(std::string(detail::peft_prefix) + spelling + ".lora_A.weight");
-    };
-    std::string layer = matrix.name();
-    for (const std::string& other : detail::multimodal_names(layer)) {
-      if (!is_stored(layer)) layer = other;
+    const std::string layer = matrix.has_a_row_for_each_id() ? stored_name(matrix, detail::trained_rows_suffix) : "";
+    const std::vector<TokenId> ids = settings.trained_ids(
+        layer.empty() ? matrix.name() : layer, matrix.has_a_row_for_each_id() && matrix.role() == Role::embedding);
+    if (ids.empty()) continue;
+    detail::check_trained_ids(ids, matrix);
+    const std::string name = std::string(detail::peft_prefix) + (layer.empty() ? matrix.name() : layer);
+    const Tensor<B> rows = take(name + detail::trained_rows_suffix, {std::ssize(ids), matrix.shape()[1]});
+    const TrainedRows<B>& trained =
+        adapter.rows.emplace(matrix.name(), detail::trained_rows(matrix, ids, rows, model.precision())).first->second;
+    // After a resize PEFT stores the whole matrix too, and a tied head's copy of it. Its other rows must be the
+    // model's.
+    for (const std::string& owner : {name, detail::message(detail::peft_prefix, Architecture::head_name)}) {
+      const std::string whole = owner + ".token_adapter.base_layer.weight";
+      const bool is_tied = model.find_matrix(std::string(Architecture::head_name)) == nullptr;
+      if (!file.contains(whole) || !matrix.parameter() || (owner != name && !is_tied)) continue;
+      const auto patched = detail::patch_of(trained, matrix.shape()[0])->to_weights;
+      const Tensor<B>& ours = matrix.parameter()->master();
+      const Tensor<B> theirs = op.cast(take(whole, matrix.shape()), ours.dtype());
+      detail::require(op.max(op.abs(patched(theirs) - patched(ours))).item() == 0, file.path().string(),
+                      ": it was made for other weights in ", matrix.name());
+      if (owner != name && file.contains(owner + detail::trained_rows_suffix))
+        taken.insert(owner + detail::trained_rows_suffix);
     }
-    if (matrix.role() == Role::embedding || !is_stored(layer)) continue;
+  }
+  for (const WeightMatrix<B>& matrix : model.matrices()) {
+    const std::string layer = stored_name(matrix, ".lora_A.weight");
+    if (matrix.role() == Role::embedding || layer.empty()) continue;
     const std::string name = std::string(detail::peft_prefix) + layer;
     settings.require_targeted(layer);
     const Index rank = settings.rank(layer);
@@ -151,6 +191,26 @@ template <Backend B>
   detail::require(!is_merged, "the model already has ", folder.string(),
                   " merged in; leave the adapter out, or give the model that the run started from");
   return load_adapter(static_cast<const Module<B>&>(model), folder);
+}
+
+/// The ids that an adapter has rows for and its base lacks, for LoadOptions::new_ids.
+inline NewIds new_ids_of_adapter(const std::filesystem::path& folder, const ModelSource& base) {
+  const std::filesystem::path settings = folder / "adapter_config.json";
+  const Index vocab = detail::path_exists(settings) ? detail::PeftSettings(settings).least_vocab() : 0;
+  detail::require(vocab <= base.config.vocab + (1 << 16), settings.string(), " has a row for the id ", vocab - 1,
+                  ", but the model has only ", base.config.vocab);
+  return vocab > base.config.vocab ? NewIds{base.config.vocab, vocab - base.config.vocab} : NewIds{};
+}
+
+/// A model with an adapter attached, and with room for any tokens that the adapter adds. An empty `adapter` is none.
+template <Backend B>
+Decoder<B> load_with_adapter(const std::filesystem::path& model, const std::filesystem::path& adapter,
+                             LoadOptions options = {}, B& backend = default_backend<B>()) {
+  if (!adapter.empty() && options.new_ids.count == 0)
+    options.new_ids = new_ids_of_adapter(adapter, read_model_source(model));
+  Decoder<B> loaded = load_pretrained(model, options, backend);
+  if (!adapter.empty()) loaded.attach(load_adapter(loaded, adapter));
+  return loaded;
 }
 
 }  // namespace quern

@@ -113,8 +113,10 @@ void save_folder(const Decoder<B>& model, const std::filesystem::path& folder,
   TensorSpelling spelling(model.architecture());
   if (quantize) spelling.prefix = TensorSpelling::mlx_prefix;
   WeightSaver<B> saver(model.backend(), dtype, options.shard_bytes, spelling);
-  std::vector<TensorSpec> tensors = model.architecture().tensors();
-  std::ranges::stable_partition(tensors, [](const TensorSpec& tensor) { return tensor.columns > 0; });
+  std::vector<TensorSpec> tensors, vectors;  // The matrices come first.
+  for (const TensorSpec& tensor : model.architecture().tensors())
+    (tensor.columns > 0 ? tensors : vectors).push_back(tensor);
+  tensors.insert(tensors.end(), vectors.begin(), vectors.end());
   for (const TensorSpec& tensor : tensors) {
     const auto codes =
         quantize && tensor.columns > 0 ? quantize(*model.find_matrix(tensor.layer())) : QuantizedMatrix<B>();

@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -57,6 +58,8 @@ concept ChatPolicy = std::copy_constructible<Policy> &&
                      };
 
 namespace detail {
+
+using TranscriptWriter = std::function<Transcript(const Conversation&, bool cued)>;
 
 template <ChatPolicy Policy>
 Transcript transcript_of(const Policy& policy, const Conversation& conversation, bool cued) {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "quern/text/chat/formats.hpp"
-#include "quern/text/jinja/interpreter.hpp"
+#include "quern/text/chat/template_input.hpp"
 #include "quern/text/tokenizer.hpp"
 #include "quern/text/tokenizer/added_tokens.hpp"
 
@@ -18,17 +18,18 @@ namespace quern::detail {
 /// Guesses each family's fields from what the template writes, and takes the first guess that writes the same.
 class TemplateRecognizer {
  public:
-  explicit TemplateRecognizer(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {
+  /// `now` is for strftime_now.
+  TemplateRecognizer(const Tokenizer& tokenizer, Index now) : tokenizer_(tokenizer) {
     using enum ChatRole;
     const ChatMessage rules{system, " (system)\n"}, question{user, " (user)\n"}, answer{assistant, "\n(reply) "};
     const ChatMessage reasoned{assistant, "<think>\n(thought)\n</think>\n\n(reply)"}, other{user, "(more)"};
-    const jinja::Node tree = jinja::Parser::parse(tokenizer.chat_template());
-    run(tree, {{user, "(user)"}, {assistant, "(reply)"}});
-    run(tree, {{system, "(system)"}, {user, "(user)"}});
-    run(tree, {question});
-    run(tree, {question, answer, other, answer});
-    run(tree, {rules, question, answer, other});
-    run(tree, {rules, question, reasoned, other, reasoned});
+    const TemplateProgram program(tokenizer.chat_template(), tokenizer, now);
+    run(program, {{user, "(user)"}, {assistant, "(reply)"}});
+    run(program, {{system, "(system)"}, {user, "(user)"}});
+    run(program, {question});
+    run(program, {question, answer, other, answer});
+    run(program, {rules, question, answer, other});
+    run(program, {rules, question, reasoned, other, reasoned});
   }
 
   std::optional<KnownFormat> format() const {
@@ -47,16 +48,11 @@ class TemplateRecognizer {
     std::optional<std::string> text;  // none if the template takes no system prompt
   };
 
-  void run(const jinja::Node& tree, const Conversation& conversation) {
-    Json variables = {{"messages", Json::array()}, {"tools", nullptr}, {"documents", nullptr}};
-    variables["add_generation_prompt"] = conversation.back().role == ChatRole::user;
-    for (const ChatMessage& turn : conversation) {
-      variables["messages"].push_back({{"role", std::string(name_of(turn.role))}, {"content", turn.content}});
-    }
-    if (const auto id = tokenizer_.begin_of_text()) variables["bos_token"] = std::string(tokenizer_.token(*id));
-    if (const auto id = tokenizer_.end_of_text()) variables["eos_token"] = std::string(tokenizer_.token(*id));
+  void run(const TemplateProgram& program, const Conversation& conversation) {
+    const bool cued = conversation.back().role == ChatRole::user;
     try {
-      probes_.push_back({conversation, jinja::Interpreter::render(tree, std::move(variables))});
+      probes_.push_back(
+          {conversation, TemplateInput(program, {}, conversation, {}).render(conversation.size(), cued).text});
     } catch (const jinja::Raised&) {
       if (!starts_with_system(conversation)) throw;
       probes_.push_back({conversation, std::nullopt});

@@ -1,15 +1,17 @@
-// Runs a chat template. Its only use is to find out which format the template writes, so it never sees a user's text.
+// Runs a parsed template once.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <ctime>
 #include <iomanip>
-#include <map>
+#include <span>
 #include <string>
+#include <string_view>
 #include <utility>
-#include <vector>
 
-#include "quern/text/jinja/parser.hpp"
-#include "quern/text/jinja/values.hpp"
+#include "quern/text/jinja/filters.hpp"
+#include "quern/text/jinja/node.hpp"
 
 namespace quern::detail::jinja {
 
@@ -19,186 +21,290 @@ class Raised : public InputError {
   using InputError::InputError;
 };
 
+/// The template did what Python would not, or passed a limit.
+class Fault : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+namespace functions {
+
+inline Growing<Entry> entries_of(const Call& call) {
+  Growing<Entry> entries;
+  if (!call.positional.empty()) entries.append(call.arena, call[0].entries());
+  for (const auto& [key, value] : call.named) put(call.arena, entries, key, value);
+  return entries;
+}
+
+inline Value range(const Call& call) {
+  const bool has_start = call.positional.size() > 1;
+  const Index start = has_start ? call[0].integer() : 0, stop = call[has_start ? 1 : 0].integer();
+  const Value step = call[2].is_defined() ? call[2] : Value::of_integer(1);
+  require(step.integer() != 0, "it has a range with a step of 0");
+  Growing<Value> numbers;
+  for (Value at = Value::of_integer(start); step.integer() > 0 ? at.integer() < stop : at.integer() > stop;) {
+    require(numbers.size < 100'000, "it has a range of more than 100000 numbers");  // as in transformers
+    numbers.push(call.arena, at);
+    at = arithmetic(Operator::add, at, step);
+  }
+  return Values(numbers.all());
+}
+
+/// In English, whatever the program's locale. `self` is the local time, in seconds as if that were UTC.
+inline Value format_now(const Call& call) {
+  const std::string format(call[0].view());
+  require(format.size() <= 256, "it has too long a format for the date");
+  call.arena.spend(256);
+  const auto now = static_cast<std::time_t>(call.self.integer());
+  std::tm fields{};
+  ::gmtime_r(&now, &fields);
+  return copied_text(call.arena, message(std::put_time(&fields, format.c_str())));
+}
+
+inline std::span<const Builtin> all() {
+  constexpr std::string_view any = Builtin::any_arguments;
+  static constexpr Builtin table[]{
+      {"namespace", {any}, [](const Call& c) { return Value(Type::space, c.arena.make(entries_of(c))); }},
+      {"dict", {any}, [](const Call& c) { return Value::of_entries(entries_of(c).all()); }},
+      {"range", {"start", "stop", "step"}, range},
+      {"strftime_now", {"format"}, format_now},
+      {"raise_exception", {"message"}, [](const Call& c) -> Value {
+         throw Raised(std::string(str_of(c.arena, c[0]).view().substr(0, 400)));
+       }}};
+  return table;
+}
+
+}  // namespace functions
+
 class Interpreter {
  public:
-  /// `variables` is an object.
-  static std::string render(const Node& tree, Json variables) {
-    variables.update({{"true", true}, {"True", true}, {"false", false}, {"False", false}});
-    variables.update({{"none", nullptr}, {"None", nullptr}, {"strftime_now", true}});
-    return text_of(Interpreter(std::move(variables)).evaluate(tree));
+  /// `slots` has the template's variables, and `now` is for strftime_now.
+  Interpreter(Arena& arena, std::span<Value> slots, Index now) : arena_(arena), slots_(slots), now_(now) {}
+
+  Text run(const Node& root) try {
+    TextBuilder out(arena_);
+    out.reserve(2048);
+    execute(root, out);
+    return out.text();
+  } catch (const Raised&) {
+    throw;
+  } catch (const InputError& error) {
+    fail<Fault>("line ", line_, ": ", error.what());
   }
 
  private:
   using enum Node::Kind;
+  enum class Flow : std::uint8_t { onward, next_item, leave_loop };
 
-  explicit Interpreter(Json variables) { scopes_.push_back(std::move(variables)); }
+  static constexpr int deepest = 600;
 
-  /// Work is paid for by the weight of what it handles, which bounds both time and memory.
-  void spend(Index weight) { require((budget_ -= weight) >= 0, "it runs too long"); }
+  /// The caller lowers the depth again, except after an exception, which ends the whole run.
+  void enter(const Node& node) {
+    require(++depth_ < deepest, "it runs too deep");
+    arena_.spend(1);
+    line_ = node.line > 0 ? node.line : line_;
+  }
 
-  Json evaluate(const Node& node) {
-    require(++depth_ < 200, "it runs too deep");
-    Json value = value_of(node);
+  void begin_scope(const Node& owner) {
+    arena_.spend(owner.locals.size());
+    for (const auto [slot, outer_slot] : owner.locals) slots_[slot] = slots_[outer_slot];
+  }
+
+  Flow execute(const Node& node, TextBuilder& out) {
+    enter(node);
+    Flow flow = Flow::onward;
+    switch (node.kind) {
+      case absent: break;
+      case scope: begin_scope(node); [[fallthrough]];
+      case block:
+        for (auto part = node.parts.begin(); part != node.parts.end() && flow == Flow::onward; ++part)
+          flow = execute(*part, out);
+        break;
+      case choice: flow = execute(node.parts[evaluate(node.parts[0]).is_true() ? 1 : 2], out); break;
+      case loop: flow = run_loop(node, out); break;
+      case assign: store(node.parts[0], evaluate(node.parts[1])); break;
+      case jump: flow = node.text == "break" ? Flow::leave_loop : Flow::next_item; break;
+      case generation:
+        evaluate(node.parts[0]).text().for_each_run([&](std::string_view bytes, Source source) {
+          out.add(bytes, source | generation_bit);
+        });
+        break;
+      default: add_str(out, evaluate(node));
+    }
     --depth_;
-    spend(weight_of(value));
+    return flow;
+  }
+
+  void store(const Node& target, const Value& value) {
+    if (target.kind == variable) {
+      slots_[target.slot] = value;
+    } else if (target.kind == attribute) {
+      const Value& space = slots_[target.parts[0].slot];
+      require(space.is(Type::space), "\"", target.parts[0].text, "\" is no namespace");
+      put(arena_, space.get<Growing<Entry>>(), target.constant, value);
+    } else {
+      const Values items = items_of(arena_, value);
+      require(items.size() == target.parts.size(), "it unpacks ", items.size(), " values into ", target.parts.size());
+      arena_.spend(items.size());
+      for (std::size_t i = 0; i < items.size(); ++i) store(target.parts[i], items[i]);
+    }
+  }
+
+  [[gnu::noinline]] Flow run_loop(const Node& node, TextBuilder& out) {
+    const Node& condition = node.parts[2];
+    bool is_filtered = condition.kind == absent, has_run = false;
+    const auto accepts = [&](const Value& value) {
+      begin_scope(node);
+      store(node.parts[0], value);
+      return is_filtered || evaluate(condition).is_true();
+    };
+    Loop* state = arena_.make(Loop{items_of(arena_, evaluate(node.parts[1])), 0});
+    if (node.slot >= 0 && !is_filtered) {  // `loop` counts only the items that pass
+      Growing<Value> kept;
+      for (const Value& value : state->items) {
+        if (accepts(value)) kept.push(arena_, value);
+      }
+      state->items = kept.all();
+      is_filtered = true;
+    }
+    for (; state->index < std::ssize(state->items); ++state->index) {
+      if (!accepts(state->items[state->index])) continue;
+      if (node.slot >= 0) slots_[node.slot] = {Type::loop, state};
+      has_run = true;
+      if (execute(node.parts[3], out) == Flow::leave_loop) break;
+    }
+    return has_run ? Flow::onward : execute(node.parts[4], out);
+  }
+
+  Value evaluate(const Node& node) {
+    if (node.kind == constant) return node.constant;
+    if (node.kind == variable) return slots_[node.slot];
+    enter(node);
+    const Value value = compute(node);
+    --depth_;
     return value;
   }
 
-  Arguments evaluate_parts(const Node& node) {
-    Arguments values;
-    for (const Node& part : node.parts) values.push_back(evaluate(part));
-    return values;
-  }
-
-  Json value_of(const Node& node) {
+  Value compute(const Node& node) {
     const std::vector<Node>& parts = node.parts;
     switch (node.kind) {
-      case string: return node.text;
-      case number: return std::stoll(node.text.substr(0, 18));
-      case variable: return find(node.text) != nullptr ? *find(node.text) : undefined();
-      case keyword: return evaluate(parts[0]);
-      case choice: return evaluate(parts[is_true(evaluate(parts[0])) ? 1 : 2]);
-      case call: return call_function(node);
-      case block: return run_block(node);
-      case loop: return run_loop(node);
-      case assign: store(parts[0], evaluate(parts[1])); return undefined();
-      case macro: macros_[node.text] = &node; return undefined();
-      case jump: jump_ = node.text; return undefined();
-      default: break;
+      case negation: return Value::of_bool(!evaluate(parts[0]).is_true());
+      case choice: return evaluate(parts[evaluate(parts[0]).is_true() ? 1 : 2]);
+      case attribute: return member_of(arena_, evaluate(parts[0]), node.text, node.builtin != nullptr);
+      case both:
+      case either: {
+        const Value left = evaluate(parts[0]);
+        return left.is_true() == (node.kind == either) ? left : evaluate(parts[1]);
+      }
+      case binary:
+      case item: {
+        const Value left = evaluate(parts[0]), right = evaluate(parts[1]);
+        return node.kind == item ? item_of(arena_, left, right) : apply(arena_, node.operation, left, right);
+      }
+      case filter: return call_of(node).run(known(node.builtin, "filter", node.text));
+      case test: return call_of(node).run(known(node.builtin, "test", node.text));
+      default: return compute_rare(node);
     }
-    if (node.kind == binary && (node.text == "and" || node.text == "or")) {
-      Json left = evaluate(parts[0]);
-      return is_true(left) == (node.text == "or") ? left : evaluate(parts[1]);
-    }
-    const Arguments values = evaluate_parts(node);
-    if (node.kind == filter || node.kind == test || node.text == "in") {  // these may compare each part with each other
-      Index parts_compared = 0;
-      for (const Json& value : values) parts_compared += weight_of(value) / element_weight;
-      spend(parts_compared * parts_compared);
-    }
-    return combine(node, values);
   }
 
-  static Json combine(const Node& node, const Arguments& values) {
+  [[gnu::noinline]] Value compute_rare(const Node& node) {
     switch (node.kind) {
-      case list: return values;
-      case unary: return node.text == "not" ? Json(!is_true(values[0])) : Json(-integer_of(values[0]));
-      case binary: return apply_operator(node.text, values[0], values[1]);
-      case item: return item_of(values[0], values[1]);
-      case slice: return slice_of(values[0], values[1], values[2], values[3]);
-      case filter: return apply_filter(node.text, values);
-      case test: return apply_test(node.text, values[0], argument(values, 1));
+      case list: return evaluate_all(node.parts);
+      case tuple: return {evaluate_all(node.parts), Type::tuple};
+      case macro: return {Type::macro, &node};
+      case method: return call_method(node);
+      case call: return call_function(node);
+      case capture: return captured(node, node.parts[0]);
+      case slice: {
+        const Values values = evaluate_all(node.parts);
+        return slice_of(arena_, values[0], values[1], values[2], values[3]);
+      }
       case dictionary: {
-        Json object = Json::object();
-        for (std::size_t i = 0; i < values.size(); i += 2) object[text_of(values[i])] = argument(values, i + 1);
-        return object;
+        const Values values = evaluate_all(node.parts);
+        Growing<Entry> entries;
+        for (std::size_t i = 0; i < values.size(); i += 2) put(arena_, entries, values[i], values[i + 1]);
+        return Value::of_entries(entries.all());
       }
-      default: return undefined();
+      default: return {};
     }
   }
 
-  Json* find(const std::string& name) {
-    for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (scope->contains(name)) return &(*scope)[name];
-    }
-    return nullptr;
+  Values evaluate_all(std::span<const Node> nodes) {
+    Value* values = arena_.allocate<Value>(nodes.size());
+    for (std::size_t i = 0; i < nodes.size(); ++i) std::construct_at(values + i, evaluate(nodes[i]));
+    return {values, nodes.size()};
   }
 
-  void store(const Node& target, Json value) {
-    if (target.kind == variable) {
-      scopes_.back()[target.text] = std::move(value);
-      return;
-    }
-    Json* space = find(target.parts[0].text);
-    require(space != nullptr && space->is_object(), "\"", target.parts[0].text, "\" is no namespace");
-    (*space)[target.parts[1].text] = std::move(value);
+  Text captured(const Node& owner, const Node& body) {
+    begin_scope(owner);
+    TextBuilder out(arena_);
+    require(execute(body, out) == Flow::onward, "it leaves a loop from inside a block");
+    return out.text();
   }
 
-  std::string run_block(const Node& node) {
-    std::string text;
-    for (auto part = node.parts.begin(); part != node.parts.end() && jump_.empty(); ++part) {
-      text += text_of(evaluate(*part));
+  /// The first part is `self`, and the others are its arguments.
+  Call call_of(const Node& node) {
+    Call result{arena_, evaluate(node.parts[0])};
+    if (node.parts.size() == 1) return result;
+    const auto named = std::ranges::find(node.parts, keyword, &Node::kind);
+    result.positional = evaluate_all({node.parts.begin() + 1, named});
+    Growing<Entry> entries;
+    for (const Node& argument : std::span(named, node.parts.end())) {
+      require(argument.kind == keyword, "it has an argument without a name after one with a name");
+      entries.push(arena_, {argument.constant, evaluate(argument.parts[0])});
     }
-    return text;
+    result.named = entries.all();
+    return result;
   }
 
-  std::string run_loop(const Node& node) {
-    const std::vector<Node>& variables = node.parts[0].parts;
-    const auto with_item = [&](const Json& value, Json state, const Node& work) {
-      spend(weight_of(value) * std::ssize(variables) + element_weight * std::ssize(state));
-      scopes_.push_back({{"loop", std::move(state)}});
-      for (std::size_t i = 0; i < variables.size(); ++i) {
-        store(variables[i], variables.size() == 1 ? value : item_of(value, i));
-      }
-      Json result = evaluate(work);
-      scopes_.pop_back();
-      return result;
-    };
-    Arguments items;
-    for (const Json& value : items_of(evaluate(node.parts[1]))) {
-      if (node.parts[2].kind == absent || is_true(with_item(value, Json(), node.parts[2]))) items.push_back(value);
-    }
-    std::string text;
-    for (Index at = 0, size = std::ssize(items); at < size; ++at) {
-      Json state = {{"index0", at}, {"index", at + 1}, {"length", size}, {"first", at == 0}, {"last", at + 1 == size}};
-      state.update({{"revindex0", size - at - 1}, {"revindex", size - at}});
-      state.update({{"previtem", argument(items, at - 1)}, {"nextitem", argument(items, at + 1)}});
-      text += text_of(with_item(items[at], std::move(state), node.parts[3]));
-      if (std::exchange(jump_, {}) == "break") break;
-    }
-    return text;
+  Value call_method(const Node& node) {
+    Call arguments = call_of(node);
+    if (arguments.self.is(Type::loop) && node.text == "cycle" && !arguments.positional.empty())
+      return arguments.positional[arguments.self.get<Loop>().index % arguments.positional.size()];
+    const Builtin* found = find_builtin(methods_of(arguments.self.type()), node.text);
+    if (found == nullptr) fail("it calls \"", node.text, "\" on ", arguments.self.type_name());
+    return arguments.run(*found);
   }
 
-  Json call_function(const Node& node) {
-    const Arguments values = evaluate_parts(node);
-    Json named = Json::object();
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      if (node.parts[i].kind == keyword) named[node.parts[i].text] = values[i];
-    }
-    if (node.text == "namespace" || node.text == "dict") return named;
-    if (node.text == "raise_exception") throw Raised(text_of(argument(values, 0)));
-    if (node.text == "strftime_now") return format_now(text_of(argument(values, 0)));
-    if (node.text == "range") return range_of(values);
-    require(macros_.contains(node.text), "it calls \"", node.text, "\"");
-    const Node& definition = *macros_[node.text];
+  Value call_function(const Node& node) {
+    Call arguments = call_of(node);
+    const Value callee = std::exchange(arguments.self, Value::of_integer(now_));
+    if (callee.is(Type::macro)) return call_macro(callee.get<Node>(), arguments);
+    require(callee.is(Type::function), "it calls \"", node.parts[0].text, "\", which is ", callee.type_name());
+    return arguments.run(callee.get<Builtin>());
+  }
+
+  Value call_macro(const Node& definition, const Call& arguments) {
     const std::vector<Node>& parameters = definition.parts[0].parts;
-    spend(element_weight * std::ssize(parameters));
-    const std::size_t positional = values.size() - named.size();
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      if (named.contains(parameters[i].text)) continue;
-      const bool has_default = parameters[i].kind == keyword;
-      named[parameters[i].text] = i < positional ? values[i] : has_default ? evaluate(parameters[i]) : undefined();
+    const auto is_parameter = [&](const Entry& given) {
+      return given.key.view() == "caller" || std::ranges::count(parameters, given.key.view(), &Node::text) > 0;
+    };
+    const std::span<Value> own = slots_.subspan(definition.slot, definition.end_slot - definition.slot);
+    arena_.spend(own.size() * (1 + arguments.named.size()));
+    require(arguments.positional.size() <= parameters.size() && std::ranges::all_of(arguments.named, is_parameter),
+            "it gives a macro an argument that it does not take");
+    const std::size_t mark = saved_.size();
+    saved_.insert(saved_.end(), own.begin(), own.end());  // It may be running already.
+    require(saved_.size() <= 1 << 16, "it runs too deep");
+    own[0] = arguments.keyword("caller");
+    for (std::size_t i = 0; const Node& parameter : parameters) {
+      const Value* given = i < arguments.positional.size() ? &arguments.positional[i++]
+                                                           : Value::of_entries(arguments.named).find(parameter.text);
+      slots_[parameter.slot] = given != nullptr            ? *given
+                               : parameter.kind == keyword ? evaluate(parameter.parts[0])
+                                                           : Value();
     }
-    scopes_.push_back(std::move(named));
-    Json text = evaluate(definition.parts[1]);
-    scopes_.pop_back();
+    const Text text = captured(definition, definition.parts[1]);
+    std::ranges::copy(std::span(saved_).subspan(mark), own.begin());
+    saved_.resize(mark);
     return text;
   }
 
-  static Arguments range_of(const Arguments& values) {
-    const Index stop = integer_of(argument(values, values.size() > 1 ? 1 : 0));
-    const Index step = values.size() > 2 ? integer_of(values[2]) : 1;
-    Arguments numbers;
-    for (Index at = values.size() > 1 ? integer_of(values[0]) : 0; (stop - at) * step > 0; at += step) {
-      numbers.emplace_back(at);
-      check_weight(element_weight * std::ssize(numbers));
-    }
-    return numbers;
-  }
-
-  /// In English, whatever the program's locale.
-  static std::string format_now(const std::string& format) {
-    const std::time_t now = std::time(nullptr);
-    std::tm local{};
-    ::localtime_r(&now, &local);
-    return message(std::put_time(&local, format.c_str()));
-  }
-
-  std::vector<Json> scopes_;
-  std::map<std::string, const Node*> macros_;
-  std::string jump_;  // a break or continue that has yet to reach its loop
-  Index budget_ = 1 << 23;
-  int depth_ = 0;
+  Arena& arena_;
+  std::span<Value> slots_;
+  Index now_;
+  std::vector<Value> saved_;  // the slots of the macros that are running, as they were before
+  int depth_ = 0, line_ = 1;
 };
 
 }  // namespace quern::detail::jinja

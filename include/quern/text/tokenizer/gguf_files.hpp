@@ -203,6 +203,9 @@ class GgufTokenizerReader {
     names.for_each([&](const JsonField& name) {
       all.push_back({{"name", name.text()}, {"template", root_["tokenizer.chat_template." + name.text()].text()}});
     });
+    for (const Json& one : all) {
+      if (!utf8::is_valid(one["template"].get_ref<const std::string&>())) usual.refuse("is not UTF-8");
+    }
     if (!all.empty()) config["chat_template"] = names.is_null() ? usual.json() : all;
     return config;
   }

@@ -13,7 +13,10 @@ namespace quern::detail {
 /// With no `characters`, Python's white space, which is Unicode's and the four ASCII separators.
 inline bool is_stripped(char32_t code, std::string_view characters) {
   if (characters.empty()) return CharacterClasses::get().is_space(code) || (code >= 0x1C && code <= 0x1F);
-  return code < 0x80 && characters.find(static_cast<char>(code)) != std::string_view::npos;
+  if (code < 0x80) return characters.find(static_cast<char>(code)) != std::string_view::npos;
+  std::string spelling;
+  utf8::append(spelling, code);
+  return !utf8::is_invalid(code) && characters.find(spelling) != std::string_view::npos;
 }
 
 inline std::string_view strip_left(std::string_view text, std::string_view characters = {}) {

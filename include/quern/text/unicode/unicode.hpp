@@ -23,6 +23,11 @@ inline bool in_ranges(CodeRanges ranges, char32_t code) {
 
 inline std::string_view category_of_run(char32_t run) { return {ucd::category_names + std::size_t{2} * (run % 32), 2}; }
 
+/// The general category, such as "Lu".
+inline std::string_view category_of(char32_t code) {
+  return category_of_run(std::ranges::upper_bound(ucd::category_runs, 32 * code + 31)[-1]);
+}
+
 /// Calls visit(first, last, name) for each run of code points of one general category.
 template <std::invocable<char32_t, char32_t, std::string_view> Visit>
 void for_each_category_run(const Visit& visit) {
@@ -43,7 +48,7 @@ class CharacterClasses {
     if (code < table_.size()) [[likely]] {
       return table_[code];
     }
-    return class_of(category_of_run(std::ranges::upper_bound(ucd::category_runs, 32 * code + 31)[-1]));
+    return class_of(category_of(code));
   }
 
   /// Whether the Digits pre-tokenizer takes it for a digit.

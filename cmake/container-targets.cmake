@@ -1,0 +1,33 @@
+# Defines quern::compression and quern::arrow, in the source tree or from an installed package. Each is defined if its
+# libraries are found.
+
+function(quern_add_compression_target)
+  if(TARGET quern::compression)
+    return()
+  endif()
+  # The static libraries come first, so that a program needs nothing at run time.
+  foreach(library z zstd)
+    if(TARGET quern_fetched_${library})
+      set(QUERN_${library}_LIBRARY quern_fetched_${library})
+      continue()
+    endif()
+    find_library(QUERN_${library}_LIBRARY NAMES lib${library}.a ${library} HINTS ${ARGN} PATH_SUFFIXES lib)
+    string(REGEX REPLACE "^z$" zlib header ${library})
+    cmake_path(GET QUERN_${library}_LIBRARY PARENT_PATH folder)
+    find_path(QUERN_${library}_HEADERS ${header}.h HINTS ${folder}/../include)
+    if(NOT QUERN_${library}_LIBRARY OR NOT QUERN_${library}_HEADERS)
+      return()
+    endif()
+    list(APPEND headers ${QUERN_${library}_HEADERS})
+  endforeach()
+  add_library(quern::compression INTERFACE IMPORTED GLOBAL)
+  target_include_directories(quern::compression INTERFACE ${headers})
+  target_link_libraries(quern::compression INTERFACE quern::data ${QUERN_z_LIBRARY} ${QUERN_zstd_LIBRARY})
+endfunction()
+
+function(quern_add_arrow_target)
+  if(TARGET Parquet::parquet_shared AND NOT TARGET quern::arrow)
+    add_library(quern::arrow INTERFACE IMPORTED GLOBAL)
+    target_link_libraries(quern::arrow INTERFACE quern::data Parquet::parquet_shared Arrow::arrow_shared)
+  endif()
+endfunction()

@@ -1,0 +1,52 @@
+# Gets zlib and zstd for the program and the tests, and with QUERN_ARROW also Apache Arrow, as dependencies.cmake gets
+# the other libraries.
+include(${CMAKE_CURRENT_LIST_DIR}/container-targets.cmake)
+
+function(quern_has_static_compression result)
+  find_library(zlib libz.a HINTS ${quern_conda_prefix} PATH_SUFFIXES lib NO_CACHE)
+  find_library(zstd libzstd.a HINTS ${quern_conda_prefix} PATH_SUFFIXES lib NO_CACHE)
+  if(zlib AND zstd)
+    set(${result} TRUE PARENT_SCOPE)
+  endif()
+endfunction()
+
+# quern_fetch_library(NAME REPOSITORY TAG HEADERS patterns...): builds these of its C files as quern_fetched_NAME.
+function(quern_fetch_library name repository tag headers)
+  message(STATUS "Fetching the source of ${repository}")
+  include(FetchContent)
+  FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON
+                       SOURCE_SUBDIR no-build-files)
+  FetchContent_MakeAvailable(${name})
+  list(TRANSFORM ARGN PREPEND ${${name}_SOURCE_DIR}/)
+  file(GLOB sources ${ARGN})
+  add_library(quern_fetched_${name} STATIC ${sources})
+  set_target_properties(quern_fetched_${name} PROPERTIES COMPILE_WARNING_AS_ERROR OFF EXPORT_COMPILE_COMMANDS OFF)
+  target_compile_definitions(quern_fetched_${name} PRIVATE ZSTD_DISABLE_ASM)
+  target_include_directories(quern_fetched_${name} SYSTEM PUBLIC ${${name}_SOURCE_DIR}/${headers})
+endfunction()
+
+if(QUERN_BUILD_EXAMPLES OR QUERN_BUILD_TESTS)
+  quern_has_static_compression(quern_has_compression)
+  if(NOT quern_has_compression)
+    quern_conda_install(${quern_conda_prefix} zlib=1.3 zstd-static=1.5)
+  endif()
+  quern_add_compression_target(${quern_conda_prefix})
+  if(NOT TARGET quern::compression)
+    enable_language(C)
+    quern_fetch_library(z madler/zlib v1.3.1 . adler32.c crc32.c inf*.c deflate.c trees.c zutil.c)
+    quern_fetch_library(zstd facebook/zstd v1.5.7 lib lib/common/*.c lib/compress/*.c lib/decompress/*.c)
+  endif()
+endif()
+quern_add_compression_target()
+
+if(QUERN_ARROW)
+  # It has a folder of its own, since it brings some sixty packages and a C++ runtime.
+  set(quern_arrow_prefix ${PROJECT_BINARY_DIR}/conda-arrow)
+  find_package(Parquet CONFIG QUIET PATHS ${quern_arrow_prefix})
+  if(NOT Parquet_FOUND)
+    quern_conda_install(${quern_arrow_prefix} libparquet=25)
+  endif()
+  list(APPEND CMAKE_PREFIX_PATH ${quern_arrow_prefix})
+  find_package(Parquet CONFIG REQUIRED)
+  quern_add_arrow_target()
+endif()
