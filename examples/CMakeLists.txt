@@ -1,12 +1,17 @@
 include(${PROJECT_SOURCE_DIR}/cmake/cli11.cmake)
 
+# A library of its own, so that nothing else in the program is compiled with Arrow's headers.
+add_library(quern_containers STATIC quern/containers.cpp)
+target_link_libraries(quern_containers PRIVATE quern::compiled_data quern::compression)
+quern_use_program_flags(quern_containers)
+
 file(GLOB program_sources CONFIGURE_DEPENDS quern/*.cpp)
-quern_add_program(quern SOURCES ${program_sources} LIBRARIES quern::compiled quern::compression quern_cli11)
+list(FILTER program_sources EXCLUDE REGEX "/containers[.]cpp$")
+quern_add_program(quern SOURCES ${program_sources} LIBRARIES quern::compiled quern_containers quern_cli11)
 if(QUERN_ARROW)
-  target_link_libraries(quern PRIVATE quern::arrow)
+  target_link_libraries(quern_containers PRIVATE quern::arrow)
+  target_compile_definitions(quern_containers PRIVATE QUERN_ARROW)
   quern_use_runtime_of(quern Parquet)
-  # Only this file differs from the usual program's, so a compiler cache can serve the rest.
-  set_source_files_properties(quern/containers.cpp PROPERTIES COMPILE_DEFINITIONS QUERN_ARROW SKIP_PRECOMPILE_HEADERS ON)
 endif()
 quern_group_unedited(quern ${program_sources})
 target_precompile_headers(quern PRIVATE <CLI/CLI.hpp> <quern/quern.hpp>)

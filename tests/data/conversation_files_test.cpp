@@ -86,9 +86,100 @@ TEST_CASE("a reply in a prompt, or of weight 0, is not trained") {
   CHECK(opened(R"({"prompt": [)" + turns + R"(}, {"role": "user", "content": "V"}], "completion": "B"})")
             .report()
             .supervised == 2);
-  CHECK(opened(R"({"messages": [)" + turns + R"(, "weight": 0}, {"role": "assistant", "content": "B"}]})")
-            .report()
-            .supervised == 2);
+  const std::string rest = R"(}, {"role": "assistant", "content": "B"}])";
+  for (const std::string mark : {R"("weight": 0)", R"("train": false)", R"("loss_mask": 0)", R"("training": "False")",
+                                 R"("loss": false)", R"("masked": true)", R"("step_loss_mask": 0)"}) {
+    INFO(mark);
+    CHECK(opened(detail::message(R"({"messages": [)", turns, ", ", mark, rest, "}")).report().supervised == 2);
+  }
+  CHECK(opened(R"({"messages": [)" + turns + rest + R"(, "loss_mask": [0, 0, 1]})").report().supervised == 2);
+}
+
+TEST_CASE("data that is not text is written as JSON, in its own order") {
+  check_reads_as(R"({"prompt": [{"type": "text", "value": "b"}], "output": {"name": "Bob", "age": 3.0}})",
+                 {{{user, "b"}, {assistant, R"({"name": "Bob", "age": 3.0})"}}});
+  check_reads_as(R"({"prompt": "b", "output": {"text": "a", "score": 1}})",
+                 {{{user, "b"}, {assistant, R"({"text": "a", "score": 1})"}}});
+  check_reads_as(R"({"prompt": "b", "output": [{"id": 1}]})", {{{user, "b"}, {assistant, R"([{"id": 1}])"}}});
+}
+
+TEST_CASE("whatever a row has that is not trained on is counted") {
+  const std::string row =
+      R"({"messages": [{"role": "user", "content": "Q", "train": true, "name": "ann"}, {"role": "assistant", )"
+      R"("content": "A", "thinking": "T", "score": 1, "none": null}], "chosen": "B", "system": "", "choices": [1]})";
+  CHECK(opened(row + "\n" + first + "\n" + row).report().warnings() ==
+        std::vector<std::string>{
+            "keys that were not used: choices (2 rows); chosen (2 rows); messages[].score (2 rows); messages[].train "
+            "(2 rows)",
+            "left out, since the chat format has no place for it: a message's name (2 rows); reasoning (2 rows)"});
+  CHECK(opened(first + "\n" + second).report().warnings().empty());
+}
+
+detail::ChatRow read_row(const std::string& json, const detail::RowStyle& style = {}) {
+  detail::jinja::Arena arena;
+  return detail::RowReader::read(detail::jinja::ValueReader::read(arena, json, 0, "row"), arena, style);
+}
+
+TEST_CASE("tools, calls and results are the same in every shape") {
+  const std::string function = R"({"name": "f", "parameters": {"z": 1, "a": 2}})",
+                    call = R"({"name": "f", "arguments": {"z": 1, "a": "é"}})";
+  const std::string tools = R"([{"type": "function", "function": )" + function + "}]",
+                    arguments = R"({"z": 1, "a": "é"})";
+  const Conversation expected{
+      {user, "Q"}, {.role = assistant, .reasoning = "T", .tool_calls = {{"f", arguments}}}, {tool, R"({"r": [1]})"}};
+  const auto quoted = [](const std::string& text) { return detail::print_json(text); };
+  const auto open_ai = [&](const std::string& calls, const std::string& result, const std::string& rest) {
+    return R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": null, "reasoning": "T", )" +
+           calls + "}, " + result + "], " + rest + "}";
+  };
+  const std::string result = R"({"role": "tool", "content": {"r": [1]}})";
+  for (const std::string& json :
+       {open_ai(R"("tool_calls": [{"type": "function", "function": )" + call + "}]", result, R"("tools": )" + tools),
+        open_ai(R"("tool_calls": [{"function": {"name": "f", "arguments": "{\"z\":1,\"a\":\"\\u00e9\"}"}}])", result,
+                R"("tools": )" + quoted(tools)),
+        open_ai(R"("function_call": )" + call, R"({"role": "function", "content": "{\"r\": [1]}"})",
+                R"("functions": [)" + function + "]"),
+        R"({"conversations": [{"from": "human", "value": "Q"}, {"from": "function_call", "value": )" +
+            quoted("<think>T</think>" + call) + R"(}, {"from": "observation", "value": "{\"r\": [1]}"}], "tools": )" +
+            quoted("[" + function + "]") + "}"}) {
+    INFO(json);
+    const detail::ChatRow row = read_row(json);
+    CHECK(row.conversation == expected);
+    CHECK(row.context.tools == tools);
+    CHECK(row.unused_keys.empty());
+    check_refused([&] { read_row(json, {.as_first_release = true}); }, {"calls a tool"});
+  }
+}
+
+TEST_CASE("rows with tools are refused by a format that has no place for them, and never skipped") {
+  const std::string row = first.substr(0, first.size() - 1) + R"(, "tools": [{"name": "f"}]})";
+  for (const bool skip : {false, true}) {
+    CHECK_THROWS_AS(opened(first + "\n" + row, skip), UnsupportedConversation);
+    CHECK_THROWS_WITH(opened(first + "\n" + row, skip),
+                      ContainsSubstring("line 2: the chatml chat format has no place for a list of tools") &&
+                          !ContainsSubstring("skip"));
+  }
+}
+
+TEST_CASE("a table gives the conversations of its rows") {
+  const TempDir folder;
+  const auto open = [&](const char* name, const std::string& text, const std::string& field = {}) {
+    return ConversationDataset(folder.write(name, text), format(), {.sequence_length = 128, .field = field});
+  };
+  const std::uint64_t clean = fingerprint(opened(second));
+  CHECK(fingerprint(open(
+            "a.csv", "\xEF\xBB\xBFprompt,completion,label\r\n\"Two\n\nand \"\"two\"\"\",4,TRUE\r\n,,\r\n")) == clean);
+  CHECK(fingerprint(open(
+            "a.tsv",
+            "talk\tid\n\"" +
+                std::string(
+                    R"([{""role"": ""user"", ""content"": ""Hi""}, {""role"": ""assistant"", ""content"": ""é]""}])") +
+                "\"\t7",
+            "talk")) == fingerprint(opened(first)));
+  CHECK(fingerprint(open("a.csv", second)) == clean);
+  check_refused([&] { open("a.csv", "prompt,completion\n\"a\nb\",c\nd,e,f\n"); }, {"a.csv, line 4", "3 cells"});
+  check_refused([&] { open("a.csv", "prompt,completion,label\na,b,FALSE\n"); }, {"line 2", "label is false"});
+  check_refused([&] { open("a.jsonl", second, "talk"); }, {R"(has no "talk")"});
 }
 
 TEST_CASE("a broken row is refused by its line, or skipped and counted") {
@@ -110,14 +201,20 @@ TEST_CASE("a broken row is refused by its line, or skipped and counted") {
   check(R"({"question": "Q", "answer": ["1972", "December 1972"]})", "answer lists 2 replies");
   check(R"({"prompt": "Q", "completion": "A", "history": "earlier"})", "history must be a list");
   check(R"({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]})", "weight must be 0, 1");
+  check(messages + R"("kto_tag": false})", "kto_tag is false");
+  check(messages + R"("loss_mask": [0, 1]})", "a 0 or 1 for each of the 1 messages");
+  check(R"({"messages": [{"role": "assistant", "content": "A", "mask": 1}]})", R"(use "train" instead)");
+  check(R"({"messages": [{"role": "assistant", "content": "A", "train_detail": [{}]}]})", "only a part");
+  check(R"({"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "{a"}}]})", "invalid JSON");
   check(first + first, "invalid JSON");
   check("\"text\"", "must be an object");
-  check(R"({"text": "a"})", R"(its keys are "text")");
+  check(R"({"text": "a"})", R"(a document, not a conversation; its keys are "text")");
+  check(R"({"title": "a"})", R"(its keys are "title")");
   check(R"({"messages": "a"})", "messages must be a list");
-  check(R"({"messages": [{"role": "tool", "content": "a"}]})", R"(messages[0].role is "tool")");
+  check(R"({"messages": [{"role": "narrator", "content": "a"}]})", R"(messages[0].role is "narrator")");
   check(R"({"messages": [{"role": "user", "content": null}]})", R"(messages[0] has no "content")");
   check(R"({"messages": [{"role": "user", "content": "a"}]})", "no reply");
-  check(R"({"messages": [{"role": "assistant", "tool_calls": [1]}]})", "calls a tool");
+  check(R"({"messages": [{"role": "assistant", "tool_calls": [1]}]})", "tool_calls[0] must be an object");
   check(R"({"prompt": [{"type": "image_url"}], "completion": "a"})", "image_url");
   check("{\"prompt\": \"caf\xE9\", \"completion\": \"a\"}", "invalid UTF-8");
 }

@@ -177,15 +177,20 @@ TEST_CASE("a name in an index or a record cannot lead out of its folder", "[limi
 TEST_CASE("a row is refused at its limit, and rows take linear time", "[limits]") {
   const TempDir folder;
   const detail::CorpusFile file{enormous(folder, "long.jsonl", "{}\n" + text_start), "long.jsonl", -1};
-  refused_at_once([&] { detail::RowFile(file.path).read(1); }, "long.jsonl, line 2 is too long");
+  detail::jinja::Arena arena;
+  refused_at_once([&] { detail::RowFile(file.path).read(1, arena); }, "long.jsonl, line 2 is too long");
   // A stream must be read up to the limit, into a string that doubles.
   const auto stream = [&] { detail::CorpusReader({&file, 1}, {}, {}).next(); };
   if (!slow_build) refused_at_once(stream, "long.jsonl, line 2 is too long", 1024);
   const auto open = folder.write("open.jsonl", repeated("{\n", 500'000));
   refused_at_once([&] { return detail::RowFile(open); }, "line 65: more than 64 rows are opened");
   const auto nans = folder.write("nans.jsonl", R"({"a": [)" + repeated("NaN,", 1'000'000) + R"("NaN"]})");
-  CHECK(outcome([&] { detail::require(detail::RowFile(nans).read(0)["a"].back() == "NaN", "misread"); }, 128) ==
-        "accepted");
+  CHECK(outcome(
+            [&] {
+              detail::require(detail::RowFile(nans).read(0, arena).find("a")->items().back().view() == "NaN",
+                              "misread");
+            },
+            128) == "accepted");
 }
 
 TEST_CASE("a tokenizer cannot multiply a text or the time to encode it", "[limits]") {
@@ -226,17 +231,22 @@ TEST_CASE("a chat template cannot run away with time, memory or the stack", "[li
   const std::string many = "{% for i in range(4000) %}", end = "{% endfor %}",
                     start = "{% set n = namespace(x='ab') %}";
   const std::vector<std::pair<std::string, std::string>> templates{
-      {std::string((1 << 17) + 1, 'a'), "it is too long"},
-      {"{{ 1" + repeated("+1", 60'000) + " }}", "a tag is too long"},
-      {"{{ a" + repeated(".a", 1000) + " }}", "too deep"},
+      {std::string((1 << 18) + 1, 'a'), "it is too long"},
+      {"{{ 1" + repeated("+1", 60'000) + " }}", "nested too deeply"},
+      {"{{ a" + repeated(".a", 1000) + " }}", "nested too deeply"},
+      {"{{ " + repeated("not ", 10'000) + "a }}", "nested too deeply"},
       {"{{ " + std::string(257, 'a') + " }}", "a name is too long"},
       {"{%if a%}" + repeated("{%elif a%}", 13'000) + "{%endif%}", "nested too deeply"},
-      {start + many + "{% set n.x = [n.x] %}" + end, "nested too deeply"},
+      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "runs too deep"},
+      {start + many + "{% set n.x = [n.x] %}" + end + "{{ n.x }}", "nested too deeply"},
+      {start + "{% for i in range(99) %}{% set n.x = [n.x, n.x] %}" + end + "{{ n.x == n.x }}", "runs too long"},
       {start + many + "{% set n.x = n.x ~ n.x %}" + end, "writes too much"},
-      {"{{ range(1000000) }}", "writes too much"},
-      {"{{ range(1000) | join('" + std::string(20'000, 'a') + "') }}", "writes too much"},
-      {many + many + many + end + end + end, "runs too long"},
-      {many + "{% set y = range(4000) | selectattr('a', 'in', range(4000)) %}" + end, "runs too long"}};
+      {"{{ range(1000000) }}", "more than 100000"},
+      {"{{ 'abcdefghijklmnop' * 1000000000 }}", "writes too much"},
+      {"{{ 2 ** 9999 }}", "too large a number"},
+      {"{{ range(9000) | join('" + std::string(20'000, 'a') + "') }}", "writes too much"},
+      {"{% set all = range(4000) %}" + repeated("{% for i in all %}", 3) + end + end + end, "runs too long"},
+      {many + "{% set y = range(4000) | select('in', range(4000)) %}" + end, "runs too long"}};
   for (const auto& entry : templates) {
     CAPTURE(entry.first.substr(0, 100));
     refused_at_once([&] { ChatFormat::detect(plain.with_chat_template(entry.first, "a")); }, entry.second);
@@ -244,6 +254,16 @@ TEST_CASE("a chat template cannot run away with time, memory or the stack", "[li
   Json twins = tiny_json();  // each of them both starts and ends what the template writes
   twins["added_tokens"] = std::vector<Json>(2000, {{"id", 0}, {"content", "a"}});
   refused_at_once([&] { ChatFormat::detect(tokenizer_from(twins).with_chat_template("a", "a")); }, "does not write");
+}
+
+TEST_CASE("a chat template's limits are above real conversations", "[limits]") {
+  // It looks through all the messages for each one, and gathers its text in a variable.
+  const std::string jinja =
+      "{% set n = namespace(text='') %}{% for m in messages %}{% for other in messages %}{% endfor %}"
+      "{% set n.text = n.text + m.role + m.content + '</s>' %}{% endfor %}{{ n.text }}";
+  const ChatFormat format =
+      ChatFormat::detect(Tokenizer::bytes().with_control_tokens({"</s>"}).with_chat_template(jinja, "</s>"));
+  CHECK(format.text(Conversation(3000, {ChatRole::user, std::string(4000, 'a')})).size() == 3000 * 4008);
 }
 
 TEST_CASE("stored sizes and counts are within their limits", "[limits]") {

@@ -99,18 +99,10 @@ Seeds config(const TempDir&) {
     "num_key_value_heads": 1, "intermediate_size": 8, "eos_token_id": [0], "tie_word_embeddings": true})";
   const std::string weights = R"({"lm_head.weight": {"dtype": "F16", "shape": [1], "data_offsets": [0, 2]}})"
                               "\nww";
-  const auto model = [&](const std::string& json) { return files({"", "", json, R"({"eos_token_id": 0})", weights}); };
-  // The rest of the language, in a template that still writes ChatML.
-  const std::string features = R"({#- note #}{% macro f(a, b=2) %}{{ a * b // 3 % 2 }}{% endmacro %}
-{%- set ns = namespace(x=[1, {'k': "\u00e9"}]) %}{% set unused %}{{ f(1) ~ strftime_now('%Y') }}
-{% for k, v in messages[0].items() if k is string %}{% set ns.x = ns.x + [v[::-1] | trim] %}{{ loop.index0 }}
-{% if not loop.last and k in 'role' %}{% continue %}{% elif v.split('e') | length > 9 %}{% break %}{% endif %}{% endfor %}
-{{ range(1, 4) | join(',') | replace(',', '') if tools is none else messages | selectattr('role', 'eq', 'user') }}
-{% endset %})";
+  const auto model = [&](const std::string& json) { return files({"", json, R"({"eos_token_id": 0})", weights}); };
   return {
-      {ChatMlFormat{.reasoning = ChatMlFormat::Reasoning::in_reply}.jinja(), Llama3Format().jinja(),
-       MistralFormat().jinja(), PlainFormat().jinja(), features + ChatMlFormat().jinja(),
-       files({"", R"({"peft_type": "LORA", "r": 4, "lora_alpha": 8.5, "use_rslora": true, "bias": "none",
+      {files(
+           {R"({"peft_type": "LORA", "trainable_token_indices": {"lm_head": [1]}, "r": 4, "lora_alpha": 8.5, "use_rslora": true, "bias": "none",
              "target_modules": ["up_proj"], "rank_pattern": {"mlp.up_proj": 2}, "alpha_pattern": {"up_proj": 3}})"}),
        model(R"({"model_type": "llama", "architectures": ["LlamaForCausalLM"], "rope_scaling": {"rope_type": "llama3",
              "factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4}, )" +
@@ -126,29 +118,59 @@ Seeds config(const TempDir&) {
              {"full_attention": {"rope_type": "yarn", "factor": 2}}, )" +
              sizes + "}"),
        model(R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "layer_norm_epsilon": 1e-5})")},
-      {"\"ministral3\"",
-       "\"olmo3\"",
-       "\"smollm3\"",
-       "\"granitemoehybrid\"",
-       "\"nanochat\"",
-       "\"dynamic\"",
-       "\"mistral\"",
-       "\"qwen2\"",
-       "\"max_window_layers\"",
-       "\"rope_parameters\"",
-       "\"rope_theta\"",
-       "{{ ",
-       " }}",
-       "{% ",
-       " %}",
-       "|default(1)",
-       "|reverse",
-       "|list",
-       "|first",
-       ".get(1)",
-       " is odd",
-       "[-1]",
-       "raise_exception('a')"}};
+      {"\"ministral3\"", "\"olmo3\"", "\"smollm3\"", "\"granitemoehybrid\"", "\"nanochat\"", "\"dynamic\"",
+       "\"mistral\"", "\"qwen2\"", "\"max_window_layers\"", "\"rope_parameters\"", "\"rope_theta\""}};
+}
+
+Seeds chat_template(const TempDir&) {
+  // The rest of the language, in a template that still writes ChatML.
+  const std::string features = R"({#- note #}{% macro f(a, b=2) %}{{ a * b // 3 % 2 }}{% endmacro %}
+{%- set ns = namespace(x=[1, {'k': "\u00e9"}]) %}{% set unused %}{{ f(1) ~ strftime_now('%Y') }}
+{% for k, v in messages[0].items() if k is string %}{% set ns.x = ns.x + [v[::-1] | trim] %}{{ loop.index0 }}
+{% if not loop.last and k in 'role' %}{% continue %}{% elif v.split('e') | length > 9 %}{% break %}{% endif %}{% endfor %}
+{{ range(1, 4) | join(',') | replace(',', '') if tools is none else messages | selectattr('role', 'eq', 'user') }}
+{% endset %})";
+  const std::string tools =
+      R"({{ tools | tojson(indent=1) if tools }}{% for m in messages %}<|im_start|>{{ m.role | title }}
+{% generation %}{{ m.thinking | indent }}{{ m.content }}{% for c in m.tool_calls | map(attribute='function') %}{{ '%s' % c.name }}
+{{ c.arguments | dictsort }}{% endfor %}{% endgeneration %}<|im_end|>{% endfor %}{{ '<think>' if add_generation_prompt }})";
+  const std::string reply =
+      R"(<think>a</think><tool_call>{"name": "f", "arguments": {}}</tool_call><tool_call><function=f>)"
+      R"(<parameter=x>1</parameter></function></tool_call><tool_call>[a.f(x=[1, {'a': null}])]</tool_call>)";
+  return {{ChatMlFormat{.reasoning = ChatMlFormat::Reasoning::opened_by_prompt}.jinja(), Llama3Format().jinja(),
+           MistralFormat{.system_last = true}.jinja(), PlainFormat().jinja(), features + ChatMlFormat().jinja(),
+           files({tools, reply})},
+          {"{{ ",
+           " }}",
+           "{% ",
+           " %}",
+           "|default(1)",
+           "|reverse",
+           "|list",
+           "|first",
+           "|sort",
+           "|unique",
+           "|safe",
+           "|int",
+           "|upper",
+           ".get(1)",
+           ".format(1)",
+           ".splitlines()",
+           ".rsplit('a', 1)",
+           " is odd",
+           "[-1]",
+           "[::-2]",
+           " * 3",
+           " ** 2",
+           "enable_thinking",
+           "raise_exception('a')",
+           "{% raw %}",
+           "{% endraw %}",
+           "{% call f() %}",
+           "{% endcall %}",
+           "caller()",
+           "[TOOL_CALLS]",
+           "[ARGS]"}};
 }
 
 /// Models of one layer, whose bytes are mostly metadata. Between them they have both kinds of tokenizer, and floats,
@@ -195,6 +217,9 @@ Seeds jsonl(const TempDir&) {
        "\n{\n"
        R"("prompt": [{"role": "user", "content": "q"}], "completion": "a", "label": true})"
        "\n]",
+       R"({"tools": "[{\"name\": \"f\"}]", "messages": [{"role": "assistant", "train": 1, "tool_calls": [{"function": {"name": "f", )"
+       R"("arguments": "{}"}}]}, {"from": "observation", "value": [1]}, {"from": "function_call", "value": "{\"name\": \"f\"}"}]})",
+       files({"", "text,prompt,output\r\n\"a\"\"\nb\",c,d\n,,\ne,f,g"}),
        "\xFF\xFE{\0\"\0t\0e\0x\0t\0\"\0:\0\"\0=\xD8\0\xDE\"\0}\0\n\0"s},
       {"\"tool_calls\"", "\"question\"", "\"context\"", "Infinity", "\\u", "\r", "{\n"}};
 }
@@ -242,8 +267,9 @@ void add_common_words(Seeds& seeds) {
 }  // namespace seeds
 
 Seeds seeds_for(const Target& target) {
-  constexpr std::array makers{seeds::shards, seeds::npy,        seeds::safetensors, seeds::tokenizer, seeds::config,
-                              seeds::jsonl,  seeds::checkpoint, seeds::gguf};  // in the order of targets()
+  constexpr std::array makers{
+      seeds::shards,        seeds::npy,   seeds::safetensors, seeds::tokenizer, seeds::config,
+      seeds::chat_template, seeds::jsonl, seeds::checkpoint,  seeds::gguf};  // in the order of targets()
   Seeds made = makers.at(&target - targets().data())(TempDir());
   seeds::add_common_words(made);
   return made;

@@ -12,6 +12,7 @@
 #include "quern/models/hugging_face/weight_files.hpp"
 #include "quern/models/weight_source.hpp"
 #include "quern/optim/state_file.hpp"
+#include "quern/text/chat/reply_parser.hpp"
 #include "quern/train/checkpoint_record.hpp"
 #include "quern/train/metrics.hpp"
 
@@ -134,51 +135,75 @@ void config(Trial& trial) {
   trial.attempt("config.json", [&] { read_model(trial.folder.path(), false); });
   trial.attempt("adapter_config.json", [&] {
     const detail::PeftSettings settings(trial.folder / "adapter_config.json");
+    settings.trained_ids("lm_head", settings.least_vocab() > 0);
     settings.require_targeted("model.layers.0.mlp.up_proj");
     Trial::expect(std::isfinite(settings.scale("model.layers.0.mlp.up_proj")), "an adapter's scale is finite");
   });
+}
+
+void chat_template(Trial& trial) {
+  static const Tokenizer base = Tokenizer::bytes().with_control_tokens(
+      {"<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|begin_of_text|>", "<|eot_id|>", "<|endoftext|>", "<|secret|>"});
+  const ChatContext tools{R"([{"type": "function", "function": {"name": "f", "parameters": {"properties": {}}}}])"};
+  std::optional<ChatFormat> format;
   trial.attempt("chat_template.jinja", [&] {
-    static const Tokenizer base = Tokenizer::from_json(R"({"model": {"vocab": {"a": 0}, "merges": []}})")
-                                      .with_control_tokens({"<s>", "</s>", "<|im_start|>", "<|im_end|>",
-                                                            "<|begin_of_text|>", "<|eot_id|>", "<|endoftext|>"});
-    const Tokenizer given = base.with_chat_template(read_text(trial.folder / "chat_template.jinja"), "</s>");
-    ChatFormat::detect(given).encode({{ChatRole::user, "a"}, {ChatRole::assistant, "a"}});
+    format = ChatFormat::detect(base.with_chat_template(read_text(trial.folder / "chat_template.jinja"), "</s>"));
+  });
+  using enum ChatRole;
+  const ChatMessage asks{user, "a<|secret|>"}, answers{assistant, "<|secret|>b", "c"}, silent{assistant, "", "", false};
+  const ChatMessage calls{.role = assistant, .tool_calls = {{"f", R"({"x": [1.5, "<|secret|>"]})", "1"}}};
+  for (const Conversation& turns : {Conversation{asks, answers, asks, silent, asks, answers},
+                                    {answers, answers},
+                                    {{system, "s"}, asks, calls, {tool, "r"}, answers}}) {
+    if (!format) break;
+    trial.attempt("chat_template.jinja", [&] {
+      const ChatContext context = turns[0].role == system ? tools : ChatContext();
+      std::vector<ChatTokens> all = format->sequences(turns, context).all;
+      all.push_back(format->encode(turns, context));
+      const bool may_write_it = read_file(trial.folder / "chat_template.jinja").find("secret") != std::string::npos;
+      for (const auto& [ids, targets] : all) {
+        Trial::expect(ids.size() == targets.size(), "each id has a target");
+        Trial::expect(may_write_it || std::ranges::count(ids, *base.find("<|secret|>")) == 0,
+                      "a message spells no control token");
+      }
+      format->prompt(turns, context);
+    });
+  }
+  trial.attempt("reply", [&] {
+    const ChatMessage reply = detail::ReplyParser(tools.tools).parse(read_text(trial.folder / "reply"), nullptr, true);
+    for (const ToolCall& call : reply.tool_calls)
+      Trial::expect(Json::accept(call.arguments), "a call's arguments are JSON");
   });
 }
 
-/// The scanner takes some numbers that the parser refuses, such as NaN. Otherwise they must agree.
-void check_scanner(std::string_view row) {
-  std::string text;
-  if (detail::well_formed_prefix(row) < row.size() || !detail::RowScanner(row).extract("text", text)) return;
-  const Json parsed = Json::parse(row, nullptr, false);
-  Trial::expect(parsed.is_discarded() || parsed.at("text") == text, "the scanner and the parser find the same text");
-}
-
-void jsonl(Trial& trial) {
-  const std::filesystem::path path = trial.folder / "rows";
-  trial.attempt("rows", [&] {
+void read_rows(Trial& trial, const char* name) {
+  const std::filesystem::path path = trial.folder / name;
+  trial.attempt(name, [&] {
     const PrepareOptions options{.skip_bad_rows = true};
-    const detail::CorpusFile file{path, "rows", -1};
+    const detail::CorpusFile file{path, name, -1};
     detail::CorpusReader reader({&file, 1}, options, [](std::string_view) { return 0; });
     Index texts = 0;
     while (const auto piece = reader.next()) {
-      if (!piece->rows) continue;
-      for (const std::string_view row : detail::split_at(piece->text, "\n")) check_scanner(row);
-      detail::for_each_row(*piece, options, [&](std::string_view) { ++texts; }, [](const char*) {});
+      if (piece->rows) detail::for_each_row(*piece, options, [&](std::string_view) { ++texts; }, [](const char*) {});
     }
     detail::require(texts > 0, "no row has a text");
   });
   std::optional<detail::RowFile> rows;
-  trial.attempt("rows", [&] { rows.emplace(path); });
+  trial.attempt(name, [&] { rows.emplace(path); });
   for (Index row = 0; rows && row < std::min<Index>(rows->size(), 16); ++row) {
-    trial.attempt("rows", [&] {
+    trial.attempt(name, [&] {
       static const ChatFormat format(ChatMlFormat{.reasoning = ChatMlFormat::Reasoning::in_reply}, Tokenizer::bytes());
-      const std::string place = rows->place(row);
-      const Conversation conversation = detail::read_conversation(rows->read(row), place);
-      const ChatTokens tokens = detail::encode_row(conversation, format, place).tokens;
+      detail::jinja::Arena arena;
+      const ChatTokens tokens =
+          detail::encode_row(detail::RowReader::read(rows->read(row, arena), arena), format).sequences.all.at(0);
       Trial::expect(tokens.ids.size() == tokens.targets.size(), "each id has a target");
     });
   }
+}
+
+void jsonl(Trial& trial) {
+  read_rows(trial, "rows");
+  read_rows(trial, "rows.csv");
 }
 
 void checkpoint(Trial& trial) {
@@ -218,9 +243,10 @@ const std::vector<Target>& targets() {
       {"safetensors", {"a.safetensors", "b.safetensors", detail::weights_index, "a.gguf"}, readers::safetensors},
       {"tokenizer", {"tokenizer.json", "text", "tokenizer_config.json", "special_tokens_map.json"}, readers::tokenizer},
       {"config",
-       {"chat_template.jinja", "adapter_config.json", "config.json", "generation_config.json", "model.safetensors"},
+       {"adapter_config.json", "config.json", "generation_config.json", "model.safetensors"},
        readers::config},
-      {"jsonl", {"rows"}, readers::jsonl},
+      {"template", {"chat_template.jinja", "reply"}, readers::chat_template},
+      {"jsonl", {"rows", "rows.csv"}, readers::jsonl},
       {"checkpoint",
        {"checkpoint.json", "weights.safetensors", "optimizer.safetensors", "metrics.jsonl"},
        readers::checkpoint},

@@ -68,7 +68,9 @@ def test_data():
 def download(name):
     return Path(
         snapshot_download(
-            name, allow_patterns=["*config.json", "model.safetensors", "tokenizer.json"], ignore_patterns=["*/*"]
+            name,
+            allow_patterns=["*config.json", "model.safetensors", "tokenizer.json", "*.jinja"],
+            ignore_patterns=["*/*"],
         )
     )
 

@@ -1,4 +1,4 @@
-"""Chat formats against apply_chat_template, with the published templates of which TRL keeps copies."""
+"""The named chat formats against apply_chat_template, with the published templates of which TRL keeps copies."""
 
 import functools
 import importlib.metadata
@@ -102,8 +102,8 @@ def test_real_smollm2(render):
 def test_published_template(render, tmp_path, name, template, family, controls):
     peer = save(tmp_path, family, controls, template if template == MISTRAL_V3 else published(template))
     conversations = CONVERSATIONS[:2] if template in ["mistral_v3", MISTRAL_V3] else CONVERSATIONS
-    rendered = render(tmp_path, conversations)
-    assert rendered["name"] == name
+    assert render(tmp_path, conversations)["name"] == name
+    rendered = render(tmp_path, conversations, name)
     check(peer, rendered, conversations, always_cued=template == "llama3")
 
 
@@ -112,12 +112,6 @@ def test_system_prompt_that_the_template_loses(render, tmp_path):
     ours = render(tmp_path, [CONVERSATIONS[2]])["rows"][0]
     prompt = ids_of(peer, CONVERSATIONS[2][:-1])
     assert ours["prompt"] == prompt == ours["ids"][: len(prompt)]
-
-
-@pytest.mark.parametrize("template", ["gemma", "phi3", "phi4", "cohere", "deepseekv3", "gptoss"])
-def test_other_family_is_refused(render, tmp_path, template):
-    save(tmp_path, "qwen", CHATML, published(template))
-    assert "does not write a format that quern knows" in render(tmp_path, CONVERSATIONS)
 
 
 @pytest.mark.parametrize("name", ["chatml", "llama3", "mistral", "plain"])
@@ -133,4 +127,5 @@ def test_chosen_format_is_saved(render, tmp_path, name, family):
     check(peer, rendered, conversations)
     assert [id for id in rendered["rows"][0]["targets"] if id >= 0][-1] == peer.eos_token_id
     if family != GPT2:
-        assert render(tmp_path / "saved", CONVERSATIONS) == rendered
+        again = render(tmp_path / "saved", CONVERSATIONS)
+        assert again["name"] == name and again["rows"] == rendered["rows"]

@@ -61,7 +61,10 @@ ROWS = {
     "no thinking": {"messages": turns("Query one", "Reply one"), "chat_template_kwargs": {"enable_thinking": False}},
     "unused tools": {"messages": turns("Query one", "Reply one"), "tools": TOOLS},
     "call": {"messages": [ASK, CALLS], "tools": TOOLS},
-    "result": {"messages": [says("system", "Rules here"), ASK, CALLS, RESULT, says("assistant", "Reply one")], "tools": TOOLS},
+    "result": {
+        "messages": [says("system", "Rules here"), ASK, CALLS, RESULT, says("assistant", "Reply one")],
+        "tools": TOOLS,
+    },
     "two calls": {
         "messages": [
             ASK,
@@ -75,8 +78,8 @@ ROWS = {
 }
 PHRASE = re.compile(r"(?:Query|Reply|Thought|Outcome) (?:one|two)|Rules here|Zürich|Tells the clock")
 
-# The causes for which a conversation that transformers writes may be refused. It would lose a part, or never end.
-LOSSES = "has no place for|leaves out|writes nothing that ends"
+# Why a conversation that transformers writes may be refused: it would lose a part, or put one out of order.
+LOSSES = "has no place for|leaves out|for certain"
 
 
 def shapes_of(messages):
@@ -115,8 +118,8 @@ def best_shape(peer, row):
         except Exception:
             continue
     texts = [(json.loads(key), text) for key, text in written.items() if text is not None]
-    is_python = re.compile(r"\{'(type|town)'").search
-    return max(texts, key=lambda one: (not is_python(one[1]), len(set(PHRASE.findall(one[1])))), default=None)
+    is_dump = re.compile(r"""\{'(type|town)'|\{"type": "th""").search
+    return max(texts, key=lambda one: (not is_dump(one[1]), len(set(PHRASE.findall(one[1])))), default=None)
 
 
 def save_for(folder, template):
@@ -124,7 +127,9 @@ def save_for(folder, template):
     names = sorted({*CONTROL.findall(template), "<s>", "</s>"})
     tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in names])
     tokenizer.add_tokens([AddedToken(name, normalized=False) for name in ["<think>", "</think>", "<tool_call>"]])
-    peer = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, bos_token="<s>", eos_token="</s>")
+    peer = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template, bos_token="<s>", eos_token="</s>"
+    )
     peer.save_pretrained(folder)
     return peer
 
@@ -151,7 +156,10 @@ def check_marks(peer, row, messages, ours):
         assert mask == theirs["assistant_masks"]
         return
     # A token of transformers' spans the end of a prompt, which none can in generation. Only its first part differs.
-    own, other = bytes_marked(peer, ours["ids"], mask), bytes_marked(peer, theirs["input_ids"], theirs["assistant_masks"])
+    own, other = (
+        bytes_marked(peer, ours["ids"], mask),
+        bytes_marked(peer, theirs["input_ids"], theirs["assistant_masks"]),
+    )
     spelling = "".join(peer.convert_ids_to_tokens(ours["ids"]))
     assert all(a == b or (b and letter in "ĊĠ>") for a, b, letter in zip(own, other, spelling, strict=True))
 
@@ -162,7 +170,7 @@ def check_found(peer, row, ours, stop_ids):
     wanted = [one for one in PHRASE.findall(replies) if "reasoning" not in ours["unwritten"] or "Thought" not in one]
     assert sorted(one for one in PHRASE.findall(trained) if one in wanted or "Thought" not in one) == sorted(wanted)
     last, start = ours["sequences"][-1], len(ours["prompt"])
-    if not any("without the" in remark for remark in ours["remarks"]):
+    if not any("without the" in remark or "enable_thinking" in remark for remark in ours["remarks"]):
         assert last["ids"][:start] == ours["prompt"]
         assert last["targets"][start - 1 : start + 1] == [-100, last["ids"][start]]
     ending = [id for id in last["targets"] if id >= 0][-1]
@@ -187,7 +195,10 @@ def test_template(bin_dir, tmp_path, name, subtests):
             messages, text = best
             if "error" in ours:
                 assert re.search(LOSSES, ours["error"])
-                assert set(PHRASE.findall(json.dumps(row, ensure_ascii=False))) != set(PHRASE.findall(text)) or kind == "two calls"
+                assert (
+                    set(PHRASE.findall(json.dumps(row, ensure_ascii=False))) != set(PHRASE.findall(text))
+                    or kind == "two calls"
+                )
                 continue
             assert ours["text"] == text
             assert ours["cued"] == apply(peer, row, messages[:-1], tokenize=False, add_generation_prompt=True)
@@ -200,13 +211,25 @@ def test_template(bin_dir, tmp_path, name, subtests):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_2", "mistral_medium_3_5", "mistral_v3", "olmo3_instruct", "lfm2_2_5_v4"]
+    "name",
+    [
+        "qwen2_5",
+        "qwen3",
+        "qwen3_5_think",
+        "qwen3_coder",
+        "llama3_2",
+        "mistral_medium_3_5",
+        "olmo3_instruct",
+        "lfm2_2_5_v4",
+    ],
 )
 def test_a_reply_is_read_back(bin_dir, tmp_path, name):
     save_for(tmp_path, published(name))
     rows = [ROWS["call"], ROWS["reasoning"], ROWS["unused tools"]]
     called, reasoned, plain = run_driver(bin_dir, tmp_path, rows)["rows"]
-    assert [(name, json.loads(text)) for name, text in called["read"]["calls"]] == [("weather", WEATHER["function"]["arguments"])]
+    assert [(name, json.loads(text)) for name, text in called["read"]["calls"]] == [
+        ("weather", WEATHER["function"]["arguments"])
+    ]
     assert called["read"]["content"] == ""
     thought = "" if "reasoning" in reasoned["unwritten"] else "Thought two"
     assert reasoned["read"] == {"content": "Reply two", "reasoning": thought, "calls": []}

@@ -1,5 +1,6 @@
 """quern's Jinja against Jinja itself, as transformers sets it up."""
 
+# ruff: noqa: E501 (a case is one line)
 import json
 import subprocess
 
@@ -7,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 VARIABLES = {
-    "s": "  Héllo, wörld's \"end\"\n",
+    "s": '  Héllo, wörld\'s "end"\n',
     "n": [3, 1, 2],
     "d": {"b": 1, "a": [True, None, 1.5, "<&>"], "items": {"é": "😀\u0001\u2028"}, "E": {}},
     "people": [{"name": "b", "age": 3, "tag": {"x": 1}}, {"name": "A", "age": 5}, {"name": "a", "age": 3}],
@@ -48,7 +49,7 @@ EXPRESSIONS = r"""
 (x is defined, x is undefined, none is none, s is string, d is mapping, true is boolean, true is number, true is integer, 1.0 is float)
 (x is iterable, s is sequence, d is sequence, 1 is iterable, none is iterable, 1 is true, true is true, 0 is false, x is not none)
 (2 is even, 2 is odd, 9 is divisibleby 3, 1 is eq 1, 1 is in n, false is sameas false, 0 is sameas false, range is callable)
-(range(3) | list, range(1, 7, 2) | list, range(3, 0, -1) | list, dict(a=1), dict({'a': 1}, b=2), 'a' "b", strftime_now('%Y') | length)
+(range(3) | list, range(1, 7, 2) | list, range(3, 0, -1) | list, dict(a=1), dict({'a': 1}, **{'b': 2}), 'a' "b", strftime_now('%Y') | length)
 """
 
 STATEMENTS = [

@@ -234,11 +234,23 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("name", ADAPTERS)
-def test_adapters_go_both_ways_and_merge(check, tmp_path, name):
+WITH_ROWS = [
+    (name, LoraConfig(r=2, target_modules=[target], trainable_token_indices=rows, fan_in_fan_out=name == "gpt2"))
+    for name, target, rows in [
+        ("smollm2", "q_proj", [96, 3, 40]),
+        ("gemma3", "q_proj", [5]),
+        ("gpt2", "c_attn", [7, 1]),
+        ("mistral", "v_proj", {"embed_tokens": [2, 9], "lm_head": [9, 50, 51]}),
+        ("mistral", "v_proj", [2, 9]),
+    ]
+]
+
+
+@pytest.mark.parametrize(("name", "adapter"), [*ADAPTERS.items(), *WITH_ROWS])
+def test_adapters_go_both_ways_and_merge(check, tmp_path, name, adapter):
     base = random_model(name)
     base.save_pretrained(tmp_path / "model")
-    adapted = scrambled(get_peft_model(base, ADAPTERS[name]))
+    adapted = scrambled(get_peft_model(base, adapter))
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=name == "qwen3")
     check(adapted, tmp_path / "model", tmp_path / "adapter")
     ids = torch.randint(97, (1, 60))

@@ -87,6 +87,97 @@ TEST_CASE("LoRA writes an adapter and the merged model, and resumes exactly") {
           ContainsSubstring("and no --epochs"));
 }
 
+TEST_CASE("LoRA adds control tokens by training their rows") {
+  const Workspace here;
+  const Outcome tuned = here.finetune(
+      "--out run --steps 60 --adamw-lr 0.03 --chat-format chatml --lora-rank 8 --quantize q8", "bytes/model");
+  REQUIRE(tuned.status == 0);
+  CHECK_THAT(tuned.errors, ContainsSubstring("train too: <|im_start|>,<|im_end|>"));
+  const auto loss = [&](const std::string& model) {
+    return detail::parse_json(here.quern("eval --json --data chat.jsonl --model " + model).out, model)["loss"]
+        .get<double>();
+  };
+  REQUIRE(here.quern("convert --model bytes/model --merge run/adapter --out merged").status == 0);
+  CHECK(read_file(here / "merged/model.safetensors") == here.weights("run"));
+  CHECK_THAT(loss("bytes/model --adapter run/adapter"), WithinRel(loss("run/model"), 64 * 0x1p-24));
+  here.write("requests", R"({"messages": [{"role": "user", "content": "say 3"}]})"
+                         "\n"
+                         R"({"prompt": "say", "id": 1})");
+  const Outcome replies = here.quern(
+      "generate --model bytes/model --adapter run/adapter --requests requests --temperature 0 --max-tokens 20 --json");
+  CHECK(json_lines(replies.out).at(0)["finish"] == "stop_id");
+  CHECK(json_lines(replies.out).at(0)["message"]["content"] == json_lines(replies.out).at(0)["text"]);
+  CHECK(json_lines(replies.out).at(1)["prompt_tokens"] == 3);
+  CHECK_THAT(replies.errors, ContainsSubstring("not used: id (1 row)"));
+  CHECK(here.refuses("generate --model run/model --prompts requests", "give it as --requests"));
+  here.write("lines", "a\rb\r");
+  CHECK(json_lines(here.quern("generate --model run/model --prompts lines --max-tokens 1 --json").out).size() == 2);
+}
+
+TEST_CASE("a run resumes by its own config.toml, on its own date") {
+  const Workspace here;
+  here.write("dated.jinja",
+             "{{ strftime_now('%H%M') }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}");
+  here.write(
+      "my.toml",
+      "# mine\r\nsteps = 9\r\nchat_template = 'dated.jinja'\r\n[finetune]\r\ndata = [\r\n  \"chat.jsonl\",\r\n]\r\n"
+      "model = \"base/model\"\r\npack = false\r\nsave-every = 2\r\n[train]\r\nlayers = 2\r\n");
+  const Outcome shown = here.quern("finetune --config my.toml --template-date 1970-01-02 --dry-run --show");
+  CHECK_THAT(shown.out, ContainsSubstring("chat.jsonl, line 2, token 0 <==\n") &&
+                            ContainsSubstring("say 1<|endoftext|>⟦1 is said<|endoftext|>⟧\n"));
+
+  REQUIRE(here.quern("finetune --config my.toml --steps 4 --out run").status == 0);
+  CHECK_THAT(read_file(here / "run/config.toml"),
+             ContainsSubstring("\nversion = \"") && ContainsSubstring("\nsteps = 4\n"));
+  const std::string whole = here.weights("run");
+  std::filesystem::remove_all(here / "run/model");
+  std::filesystem::remove_all(here / "run/checkpoints/step-00000004");
+  // Here it is always another hour than it was.
+  const ProgramDir elsewhere;
+  ::setenv("TZ", "FAR-23:17", 1);
+  const Outcome resumed = elsewhere.quern("finetune --resume --out " + (here / "run").string());
+  ::unsetenv("TZ");
+  CHECK_THAT(resumed.errors, ContainsSubstring("resuming after step 2"));
+  CHECK(here.weights("run") == whole);
+  CHECK(here.refuses("train --resume --out run", "started by quern finetune"));
+  CHECK(here.refuses("train --resume --out data", "data has no config.toml"));
+}
+
+TEST_CASE("a config.toml of version 1 is read, and a broken one is refused by its place") {
+  const Workspace here;
+  std::filesystem::create_directory(here / "run");
+  here.write("run/config.toml", "mine");
+  REQUIRE(here.quern("train --config " QUERN_SOURCE_DIR "/tests/fixtures/config-v1.toml --text text.txt --out run")
+              .status == 0);
+  CHECK(here.metrics("run").size() == 3);
+  CHECK(read_file(here / "run/config.toml.unused-1") == "mine");
+  for (const auto& [text, cause] : {std::pair{"step = 3", "no setting \"step\"; did you mean --steps"},
+                                    {"steps: 3", "line 1: a setting must be like"},
+                                    {"\ntext = [\"a\",", "cut short"},
+                                    {"\nout = \"a", "line 2: a string never ends"},
+                                    {"steps = 1\nsteps = 2", "one value"},
+                                    {"recompute = 2", "true or false"},
+                                    {"[trian]\nsteps = 1", "a command's name"},
+                                    {"config-version = 2", "this quern reads 1"}}) {
+    here.write("bad.toml", text);
+    CHECK(here.refuses("train --config bad.toml", cause));
+  }
+}
+
+TEST_CASE("a file of the wrong kind gets the right next command") {
+  const Workspace here;
+  here.write("docs.jsonl", "{\"text\": \"say 1 and it is said\"}\n");
+  here.write("chat.parquet", std::string("PAR1\x15\0PAR1", 10));
+  CHECK(here.refuses("train --data docs.jsonl --out run",
+                     "tokenize documents with quern prepare, or train on conversations with quern finetune"));
+  CHECK(here.refuses("finetune --model base/model --data docs.jsonl --out run", "read by quern prepare"));
+  CHECK(here.refuses("finetune --model base/model --data chat.parquet --out run", "--preset arrow"));
+  CHECK(here.refuses("prepare --input text.txt --field text --tokenizer bytes --out shards", "no input has rows"));
+  CHECK(here.refuses("chat --model nobody/nothing </dev/null", "quern pull"));
+  CHECK(detail::parse_json(here.quern("eval --json --model bytes/model --text docs.jsonl --field text").out,
+                           "eval")["tokens"] == 19);
+}
+
 TEST_CASE("finetune refuses bad input before it trains") {
   const Workspace here;
   const auto refusal = [&](const std::string& arguments, const char* words, const char* model = "base/model") {
@@ -105,7 +196,9 @@ TEST_CASE("finetune refuses bad input before it trains") {
   refusal("--out run --batch 9999999999 --micro-batch 9999999999", "of memory");
   refusal("--out run --batch 9999999999 --micro-batch 9999999999 --lora-rank 2 --quantize q4", "of memory");
   refusal("--out run --lora-rank 2 --lora-targets q_proj,query", "\"query\"");
-  refusal("--out run --lora-rank 2 --chat-format chatml", "LoRA cannot", "bytes/model");
+  refusal("--out run --lora-rank 2 --chat-format chatml --lora-tokens none", "cannot be none", "bytes/model");
+  refusal("--out run --lora-rank 2 --lora-tokens 3,nonsense", "no token nonsense");
+  refusal("--out run --chat-format chatml --template-option a=1", "have no use");
   here.write("chat.jsonl", read_file(here / "chat.jsonl") + "{\"messages\": 3}\n");
   refusal("--out run", "line 21");
   CHECK_THAT(here.finetune("--out run --skip-bad-rows --steps 1").errors, ContainsSubstring("1 skipped as broken"));

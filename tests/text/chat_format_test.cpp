@@ -126,12 +126,12 @@ TEST_CASE("a default system prompt is read from the template, however that compu
   CHECK_THAT(text_of(format, dialogue), !ContainsSubstring("brief"));
 }
 
-TEST_CASE("a template that is not understood is refused, never taken for a similar one") {
+TEST_CASE("a template that cannot be run is refused, and a named format can take its place") {
   const auto refuse = [](const std::string& jinja, const std::string& cause) {
     check_refused([&] { ChatFormat::detect(with_template(jinja)); }, {"`ChatFormat::named`", cause});
     CHECK(ChatFormat::named("chatml", with_template(jinja)).tokenizer().chat_template() == ChatMlFormat().jinja());
   };
-  refuse("{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}", "does not write");
+  refuse("Hello", "does not write the user's message");
   refuse("{{ messages | shuffle }}", "shuffle");
   refuse("{% for m in messages %}", "ends inside a block");
   refuse("{{ 'a }}", "never ends");

@@ -187,16 +187,22 @@ class ReplyFinder {
     const std::string_view cue = cue_in(*before, at), rest = turn.from(anchor);
     if (rest.starts_with(cue)) return joined(*before, turn, anchor + cue.size(), at);
     // Or it writes this reply as generation would see it with thinking turned the other way.
-    for (const bool thinking : {false, true}) {
-      if (!input_.leaves_thinking_open()) break;
-      const Rendering other = input_.render(at, true, thinking);
-      if (rest.starts_with(cue_in(other, at)) && cue_in(other, at).size() > shared_with(cue, rest))
-        return own_text(turn, anchor + cue_in(other, at).size(), at);
-      if (thinking && !conversation_[at].reasoning.empty() && rest.starts_with(cue_in(other, at)))
+    if (input_.leaves_thinking_open()) {
+      const bool thinks = !thought_of(at).empty() && rest.find(thought_of(at)) != nowhere;
+      const Rendering other = input_.render(at, true, thinks);
+      if (rest.starts_with(cue_in(other, at))) {
+        remarks_.insert(thinks ? "trained as with enable_thinking=true, since they have reasoning"
+                               : "trained as with enable_thinking=false, since they have no reasoning");
         return joined(other, turn, anchor + cue_in(other, at).size(), at);
+      }
     }
     const std::size_t shared = shared_with(cue, rest);
     return reply_after_longer_cue(*before, cue.substr(shared), turn, anchor + shared, at);
+  }
+
+  std::string_view thought_of(Index at) const {
+    const ChatMessage& reply = conversation_[at];
+    return reply.reasoning.empty() ? split_reasoning(reply.content).reasoning : strip(reply.reasoning);
   }
 
   std::string_view cue_in(const Rendering& before, Index at) const {
@@ -218,14 +224,9 @@ class ReplyFinder {
       refuse(at, message("ends its prompt with ", jinja::literal(extra.substr(0, 40)), " but writes ",
                          jinja::literal(turn.from(start).substr(0, 40)), " there before the reply"));
     }
-    if (open == nullptr) {
-      while (!extra.empty() && turn.from(start).starts_with(' ')) ++start;
-      return joined(before, turn, start, at);
-    }
-    const ChatMessage& reply = conversation_[at];
-    const Field field = reply.reasoning.empty() ? Field::content : Field::reasoning;
-    const std::string_view thought =
-        reply.reasoning.empty() ? split_reasoning(reply.content).reasoning : strip(reply.reasoning);
+    if (open == nullptr) return joined(before, turn, start, at);
+    const Field field = conversation_[at].reasoning.empty() ? Field::content : Field::reasoning;
+    const std::string_view thought = thought_of(at);
     if (thought.empty() || turn.from(start).find(thought) != nowhere) {
       remarks_.insert(message("written by the template without the ", open->open, " that its prompt ends with"));
       return own_text(turn, start, at);

@@ -122,7 +122,7 @@ class TemplateProbe {
       for (const ChatMessage& reply : {reasoned, reasoned_call}) {
         const Trial trial = run({question_, reply}, plain_, false, true);
         // A template that takes no list of parts may still print one.
-        if (trial.has(Field::reasoning, 1) && trial.text.text.find("'Thought'") == std::string::npos) return;
+        if (trial.has(Field::reasoning, 1) && trial.between(0, 1).find("type") == std::string_view::npos) return;
       }
     }
     style_.shape.reasoning_key = MessageShape().reasoning_key;

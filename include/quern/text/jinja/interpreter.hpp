@@ -251,7 +251,8 @@ class Interpreter {
     Growing<Entry> entries;
     for (const Node& argument : std::span(named, node.parts.end())) {
       require(argument.kind == keyword, "it has an argument without a name after one with a name");
-      entries.push(arena_, {argument.constant, evaluate(argument.parts[0])});
+      const Entry given{argument.constant, evaluate(argument.parts[0])};
+      entries.append(arena_, argument.text == "**" ? given.value.entries() : std::span(&given, 1));
     }
     result.named = entries.all();
     return result;

@@ -300,7 +300,7 @@ class Parser {
         add(node, made(keyword, key, expression()));
         node.parts.back().constant = copied_text(arena_, key);
       } else {
-        add(node, expression());
+        add(node, end == ")" && take("**") ? made(keyword, "**", expression()) : expression());
       }
       if (node.kind == dictionary) {
         expect(":");
