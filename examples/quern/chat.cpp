@@ -145,6 +145,8 @@ class Room {
 
   void swap_adapter(const std::string& folder) {
     const quern::ChatFormat format = format_for(folder);
+    quern::detail::require(folder.empty() || format.tokenizer().vocab() <= model_.vocab(), folder,
+                           " adds tokens to the model, so start the chat again with it as --adapter");
     quern::Chat fresh = start(format);
     if (folder.empty()) {
       model_.detach();

@@ -23,7 +23,7 @@ struct Flags {
   ComputeFlags compute;
   std::string model, adapter;
   Index seq = 0;
-  bool json = false, skip_bad_rows = false;
+  bool json = false, skip_bad_rows = false, skip_unwritable_rows = false;
 };
 
 bool names_conversations(const CorpusFlags& corpus) {
@@ -33,7 +33,7 @@ bool names_conversations(const CorpusFlags& corpus) {
   const std::string extension = content_extension(first);
   return is_named_jsonl(first) || is_named_csv(first) || extension == ".json" || extension == ".parquet" ||
          extension == ".arrow" || first == "-" || container_at(first) != Container::none ||
-         path_exists(first / "dataset_info.json");
+         !saved_dataset_files(first).empty();
 }
 
 /// An adapter's own tokenizer has the chat template that it was trained with.
@@ -46,7 +46,8 @@ quern::ConversationDataset open_rows(const Flags& flags, Index length) {
                              .length_multiple = quern::CompilingBackend<Backend> ? length : 1,
                              .skip_bad_rows = flags.skip_bad_rows,
                              .threads = as_int(flags.compute.threads),
-                             .field = flags.corpus.field});
+                             .field = flags.corpus.field,
+                             .skip_unwritable_rows = flags.skip_unwritable_rows});
 }
 
 quern::AnySequenceSource open_data(const Flags& flags, const quern::TokenSourceOptions& options,
@@ -121,6 +122,8 @@ void add_eval(CLI::App& app) {
   flags->corpus.add_to(command, "Token shards, or conversations, of which the replies count");
   flags->chat.add_to(command);
   command.add_flag("--skip-bad-rows", flags->skip_bad_rows, "Count broken conversations and go on");
+  command.add_flag("--skip-unwritable-rows", flags->skip_unwritable_rows,
+                   "Count those that the template cannot write, and go on");
   add_count(command, "--seq", flags->seq, "Tokens a sequence; the model's context, up to 2048, by default");
   command.add_flag("--json", flags->json, "Print one JSON object");
   flags->compute.add_to(command);

@@ -42,7 +42,8 @@ quern::ConversationDataset open(const Flags& flags, const Files& files, const qu
                              .skip_bad_rows = flags.skip_bad_rows,
                              .threads = as_int(flags.run.compute.threads),
                              .field = flags.field,
-                             .as_first_release = flags.as_first_release});
+                             .as_first_release = flags.as_first_release,
+                             .skip_unwritable_rows = flags.skip_unwritable_rows});
 }
 
 /// A resumed run writes its conversations as it began to, and every rank on the same date.

@@ -19,7 +19,8 @@ struct Flags {
   std::vector<std::string> data, val_data, tokens;
   quern::LoraOptions lora{.rank = 0};
   double epochs = 3;
-  bool pack = false, append_eod = false, skip_bad_rows = false, no_merge = false, dry_run = false, show = false;
+  bool pack = false, append_eod = false, skip_bad_rows = false, no_merge = false, dry_run = false, show = false,
+       skip_unwritable_rows = false;
   bool as_first_release = false;  ///< for a run that began with it
 
   void add_to(CLI::App& command) {
@@ -55,6 +56,8 @@ struct Flags {
         ->capture_default_str();
     command.add_flag("--append-eod", append_eod, "Megatron-LM's layout: end-of-text follows each conversation");
     command.add_flag("--skip-bad-rows", skip_bad_rows, "Count broken rows and go on");
+    command.add_flag("--skip-unwritable-rows", skip_unwritable_rows,
+                     "Count valid rows that the template cannot write, and go on");
 
     command.option_defaults()->group("LoRA");
     CLI::Option* rank =

@@ -9,7 +9,7 @@
 namespace program {
 
 // clang-format off
-inline constexpr std::array<std::pair<std::string_view, std::string_view>, 34> flag_names{{
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 35> flag_names{{
     {"`bits`", "--quantize"}, {"`ChatFormat::named`", "--chat-format"},
     {"`dtype`", "--dtype"}, {"`field`", "--field"}, {"`folder`", "--out"}, {"`format`", "--format"},
     {"`group`", "--group"}, {"`input_format`", "--input-format"},
@@ -22,6 +22,7 @@ inline constexpr std::array<std::pair<std::string_view, std::string_view>, 34> f
     {"`ConversationDataset`", "quern finetune"}, {"`date`", "--template-date"}, {"`include`", "--include"},
     {"`pull`", "quern pull"}, {"`source`", "--chat-template"}, {"`template_name`", "--template-name"},
     {"`tokenize_rows`", "--text and --field in quern train and quern eval"}, {"`variables`", "--template-option"},
+    {"`skip_unwritable_rows`", "--skip-unwritable-rows"},
     {"`with_arrow`", "the preset arrow (cmake --workflow --preset arrow makes build/arrow/bin/quern)"}}};
 // clang-format on
 

@@ -46,6 +46,7 @@ Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base
   const Index rows = base ? base->config.vocab : flags.model.vocab;
   Index ids = tokenizer ? tokenizer->vocab() : rows;
   if (base && tokenizer && tokenizer->text_vocab() <= rows) ids = std::min(ids, rows);
+  if (ids == 0) static_cast<void>(quern::PreadShards(shards.shards, shards.dtype));  // They may be no shards at all.
   require(ids > 0, "these shards do not say what their vocabulary is; give --vocab or --tokenizer, or --text for text");
   require(rows == 0 || rows >= ids, base ? "the model's vocabulary of " : "--vocab ", rows,
           " is smaller than the tokenizer, which has ", ids, " ids");

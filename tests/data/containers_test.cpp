@@ -1,4 +1,6 @@
 // Compressed files and tables give the shards of plain JSONL, and a cut or damaged one is an error.
+#include <sstream>
+
 #include "data/ids.hpp"
 #include "quern/io/containers/compression.hpp"
 
@@ -34,7 +36,8 @@ std::string prepared(const char* name, const std::string& content, PrepareOption
   return read_file(prepare(options).shards.at(0));
 }
 
-const std::string rows = "{\"text\": \"a, \\\"b\\\"\\nc\"}\n{\"id\": NaN, \"text\": \"é;\", \"more\": {\"text\": 1}}\n";
+const std::string rows =
+    "{\"text\": \"a, \\\"b\\\"\\nc\"}\n{\"id\": [NaN, -1e999], \"text\": \"é;\", \"more\": {\"text\": 1}}\n";
 
 TEST_CASE("a compressed file gives the plain one's shards, whatever its size", "[data][prepare]") {
   std::string many;
@@ -91,6 +94,11 @@ TEST_CASE("a table that is broken, or lacks the column, is refused by its line",
   refuse("a.txt", "id,text\n1,a\n", "no input has rows");
   refuse("a.arrow", std::string("\xFF\xFF\xFF\xFF\x78\0\0\0\x10\0\0\0\0\0\x0A\0", 16),
          "is an Arrow file, not text; to read its rows, use `with_arrow`");
+  refuse("a.parquet", "", "a.parquet is empty, so its download");
+  refuse("a.txt.gz", "<html>Rate limited</html>", "does not start as its name says");
+  std::ostringstream log;
+  prepared("a.tsv", "id\ttext\n1\t\"Hello\n2\tsecond\n3\t5\"\n", {.log = &log});
+  CHECK_THAT(log.str(), ContainsSubstring("a.tsv, line 2: a quoted cell spans lines that look like rows"));
   // Where no column is asked for, a table without the usual one is text, as it was in the first release.
   CHECK(prepared("a.csv", "id,body\n1,a\n") == prepared("a.txt", "id,body\n1,a\n"));
 }

@@ -1,5 +1,6 @@
 // Reading conversations from files, as people save them.
 #include "data/ids.hpp"
+#include "quern/data/conversations/row_styles.hpp"
 
 namespace quern::test::conversation_files {
 
@@ -100,6 +101,11 @@ TEST_CASE("data that is not text is written as JSON, in its own order") {
                  {{{user, "b"}, {assistant, R"({"name": "Bob", "age": 3.0})"}}});
   check_reads_as(R"({"prompt": "b", "output": {"text": "a", "score": 1}})",
                  {{{user, "b"}, {assistant, R"({"text": "a", "score": 1})"}}});
+  check_reads_as(R"({"prompt": [1, "a"], "output": [{"text": "a", "id": 1}]})",
+                 {{{user, R"([1, "a"])"}, {assistant, R"([{"text": "a", "id": 1}])"}}});
+  check_reads_as(R"({"prompt": "b", "output": "[{\"role\": \"assistant\", \"content\": \"a\"}]"})",
+                 {{{user, "b"}, {assistant, "a"}}});
+  CHECK_THAT(opened(R"({"prompt": ["a", "b"], "output": "c"})").report().warnings().at(0), ContainsSubstring("joined"));
   check_reads_as(R"({"prompt": "b", "output": [{"id": 1}]})", {{{user, "b"}, {assistant, R"([{"id": 1}])"}}});
 }
 
@@ -161,6 +167,15 @@ TEST_CASE("rows with tools are refused by a format that has no place for them, a
   }
 }
 
+TEST_CASE("valid rows that are left out on request are not called broken") {
+  const TempDir folder;
+  const std::string text = first + "\n" + first.substr(0, first.size() - 1) + R"(, "tools": [{"name": "f"}]})";
+  const ConversationDataset data(folder.write("a", text), format(),
+                                 {.sequence_length = 128, .skip_unwritable_rows = true});
+  CHECK_THAT(data.report().summary(),
+             ContainsSubstring("1 skipped as the chat format cannot") && !ContainsSubstring("broken"));
+}
+
 TEST_CASE("a table gives the conversations of its rows") {
   const TempDir folder;
   const auto open = [&](const char* name, const std::string& text, const std::string& field = {}) {
@@ -201,6 +216,8 @@ TEST_CASE("a broken row is refused by its line, or skipped and counted") {
   check(R"({"question": "Q", "answer": ["1972", "December 1972"]})", "answer lists 2 replies");
   check(R"({"prompt": "Q", "completion": "A", "history": "earlier"})", "history must be a list");
   check(R"({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]})", "weight must be 0, 1");
+  for (const char* mark : {R"("masked": true})", R"("loss": false})", R"("loss_mask": "[0]"})", R"("weight": 0})"})
+    check(messages + mark, "no reply");
   check(messages + R"("kto_tag": false})", "kto_tag is false");
   check(messages + R"("loss_mask": [0, 1]})", "a 0 or 1 for each of the 1 messages");
   check(R"({"messages": [{"role": "assistant", "content": "A", "mask": 1}]})", R"(use "train" instead)");

@@ -190,7 +190,7 @@ def test_template(bin_dir, tmp_path, name, subtests):
     for (kind, row), ours, best in zip(ROWS.items(), rendered["rows"], shapes, strict=True):
         with subtests.test(kind):
             if best is None:
-                assert "error" in ours["text"] and "error" in ours
+                assert "error" in ours["text"] and ("error" in ours or "system prompt" in ours["remarks"][0])
                 continue
             messages, text = best
             if "error" in ours:

@@ -150,6 +150,15 @@ def test_damage_that_a_checksum_covers_is_refused(run, tmp_path, name):
     assert done.returncode == 2 and name in done.stderr
 
 
+def test_a_saved_dataset_is_the_tables_that_it_lists(run, tmp_path):
+    WRITERS["saved"](DOCUMENTS, tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"more": 1})
+    assert list((tmp_path / "saved").glob("cache-*.arrow"))
+    assert f"documents   {len(DOCUMENTS)}" in prepare(run, "saved").stdout
+    (tmp_path / "saved/data-00001-of-00002.arrow").unlink()
+    assert "data-00001-of-00002.arrow, which is not in that folder" in prepare(run, "saved").stderr
+
+
 def test_a_bad_row_or_column_is_named(run, tmp_path):
     for rows, cause in [
         ([{"body": "a"}, {"body": None}], 'a.parquet, row 2: the column "body" must be a string, not null'),

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 from peft import PeftModel
-from test_chat_formats import CHATML, published, save, turns
+from test_chat_formats import LLAMA3, save, turns
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 
@@ -25,26 +25,28 @@ def greedy(model, tokenizer, messages, **options):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("has_tokens", [True, False])
 def test_lora_teaches_an_end_of_turn_that_the_base_never_learned(bin_dir, tmp_path, tied, has_tokens):
-    controls = ["<|endoftext|>", "<|unused|>", *CHATML] if has_tokens else ["<|endoftext|>"]
-    tokenizer = save(tmp_path / "base", "qwen", controls, published("qwen2") if has_tokens else None)
+    controls = ["<|endoftext|>", "<|unused|>", *LLAMA3[1:]] if has_tokens else ["<|endoftext|>"]
+    tokenizer = save(tmp_path / "base", "llama3", controls)
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
-    base = LlamaForCausalLM(LlamaConfig(len(tokenizer), **sizes, tie_word_embeddings=tied, initializer_range=0.2))
+    base = LlamaForCausalLM(
+        LlamaConfig(vocab_size=len(tokenizer), **sizes, tie_word_embeddings=tied, initializer_range=0.2)
+    )
     for matrix in [base.model.embed_tokens.weight, base.lm_head.weight] if has_tokens else []:
-        matrix.data[-3:] = matrix.data[-4] + 1e-4 * torch.randn(3, 64)
+        matrix.data[-4:] = matrix.data[-4] + 1e-4 * torch.randn(4, 64)
     base.save_pretrained(tmp_path / "base")
 
     data = write_rows(tmp_path / "chat.jsonl", [turns(f"Number {at}?", "the end") for at in range(16)])
-    flags = "--chat-format chatml --lora-rank 8 --steps 80 --adamw-lr 0.01 --seq 128"
+    flags = "--chat-format llama3 --lora-rank 8 --steps 80 --adamw-lr 0.01 --seq 128"
     command = [bin_dir / "quern", "finetune", "--model", "base", "--data", data, *flags.split(), "--out", "run"]
     errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert "train too: <|im_start|>,<|im_end|>\n" in errors
+    assert f"train too: {','.join(LLAMA3[1:])}\n" in errors
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/adapter")
     base.resize_token_embeddings(len(tokenizer))
     adapted = PeftModel.from_pretrained(base, tmp_path / "run/adapter")
     for model in [adapted, AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")]:
-        assert greedy(model, tokenizer, turns("Number 20?")) == "the end<|im_end|>"
+        assert greedy(model, tokenizer, turns("Number 20?")) == "the end<|eot_id|>"
 
     # After a resize, PEFT saves the whole embedding beside the rows.
     adapted.save_pretrained(tmp_path / "again", save_embedding_layers=True)

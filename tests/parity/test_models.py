@@ -91,7 +91,7 @@ def results(model, inputs, labels):
         found["loss"] = loss.detach()
         for name, weight in model.named_parameters():
             stored_transposed = name.startswith("transformer.h.") and weight.dim() == 2
-            ours = name.removeprefix("base_model.model.").replace(".default.", ".")
+            ours = name.removeprefix("base_model.model.").replace(".default.", ".").removesuffix(".default")
             if weight.requires_grad:
                 found[f"gradient.{ours}"] = (weight.grad.T if stored_transposed else weight.grad).clone()
     return found

@@ -171,7 +171,7 @@ TEST_CASE("a file of the wrong kind gets the right next command") {
   CHECK(here.refuses("train --data docs.jsonl --out run",
                      "tokenize documents with quern prepare, or train on conversations with quern finetune"));
   CHECK(here.refuses("finetune --model base/model --data docs.jsonl --out run", "read by quern prepare"));
-  CHECK(here.refuses("finetune --model base/model --data chat.parquet --out run", "--preset arrow"));
+  CHECK(here.refuses("train --data chat.parquet --out run", "quern prepare. That needs the preset arrow"));
   CHECK(here.refuses("prepare --input text.txt --field text --tokenizer bytes --out shards", "no input has rows"));
   CHECK(here.refuses("chat --model nobody/nothing </dev/null", "quern pull"));
   CHECK(detail::parse_json(here.quern("eval --json --model bytes/model --text docs.jsonl --field text").out,

@@ -268,7 +268,7 @@ TEST_CASE("a newcomer's slips are named, with what was meant") {
   CHECK(here.refuses("finetune --modle small", "did you mean --model?"));
   CHECK(here.refuses("train --lr=0.1", "did you mean --muon-lr or --adamw-lr?"));
   CHECK(here.refuses("train --zzzzz", "--zzzzz was not expected; see quern train --help"));
-  CHECK(here.refuses("chat --model owner/name", "hf download"));
+  CHECK(here.refuses("chat --model owner/name", "quern pull"));
   CHECK(here.refuses("chat --model small.gguf", "cannot open small.gguf"));
 }
 

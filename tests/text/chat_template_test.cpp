@@ -142,6 +142,8 @@ TEST_CASE("what a template would lose, or cannot be found for certain, is refuse
   const ChatFormat plain = format_of(around("{{ m.content }}"));
   check_refused([&] { plain.encode({{user, "U"}, calls}); }, {"no place for tool calls"});
   check_refused([&] { plain.prompt({{user, "U"}}, tools); }, {"no place for a list of tools"});
+  check_refused([] { format_of(around("{{ m.content if m.role != 'system' }}")).prompt({{system, "S"}, {user, "U"}}); },
+                {"leaves out the system prompt"});
   ChatMessage twice = calls;
   twice.tool_calls.push_back({"g"});
   check_refused(
@@ -158,11 +160,22 @@ TEST_CASE("what a template would lose, or cannot be found for certain, is refuse
       {"refuses the conversation: Too long"});
 }
 
+TEST_CASE("a system prompt that a template of a named family refuses is written as that family does") {
+  const ChatFormat named(MistralFormat{}, Tokenizer::bytes());
+  const std::string jinja = "{{ raise_exception('No') if messages[0].role == 'system' }}" + MistralFormat().jinja();
+  const ChatSequences written = ChatFormat::detect(named.tokenizer().with_chat_template(jinja, "</s>"))
+                                    .sequences({{system, "S"}, {user, "U"}, {assistant, "A"}});
+  CHECK(shown(named, written.all.at(0)) == "<s>[INST] S\n\nU [/INST][ A</s>]");
+  CHECK(written.remarks.size() == 1);
+}
+
 TEST_CASE("a template gets its variables and a date") {
   const std::string jinja = "{{ strftime_now('%d %b %Y') }}{{ mood }}{{ eos_token }}" + around("{{ m.content }}");
   const ChatFormat format = format_of(jinja, {.variables = R"({"mood": "!"})", .date = "2024-02-29"});
   CHECK(format.text({{user, "U"}}) == "29 Feb 2024!<eos><user>U<end>;");
   CHECK(format.text({}, {.variables = R"({"mood": "?"})"}, true) == "29 Feb 2024?<eos><assistant>");
+  CHECK(ChatFormat::from_template(format.tokenizer(), {.date = "2024-02-29"}).text({{user, "U"}}) ==
+        format.text({{user, "U"}}));
   CHECK(format_of(jinja).date().size() == 19);
   CHECK(format_of(with_calls).date().empty());
   check_refused([&] { format_of(jinja, {.date = "2023-02-29"}); }, {"`date`", "2023-02-29"});

@@ -11,6 +11,7 @@
 
 #include "quern/core/compiled.hpp"
 #include "quern/data/input_files.hpp"
+#include "quern/io/json_field.hpp"
 #include "quern/text/unicode/strings.hpp"
 
 namespace quern {
@@ -38,7 +39,7 @@ inline constexpr std::array clutter_names{
     "thumbs.db", "ehthumbs*.db", "desktop.ini", "$recycle.bin", "system volume information", "*:zone.identifier",
     "__macosx", "icon\r", "@eadir", "lost+found", "__pycache__",
     "*~", "#*#", "~$*", "*.bak", "*.sw[op]", "*.tmp", "*.crdownload",
-    "dataset_info.json", "dataset_dict.json", "nohup.out", "slurm-[0-9]*.out"};
+    "dataset_dict.json", "nohup.out", "slurm-[0-9]*.out"};
 /// What a TrainingRun and the program write in a run's folder, and what they set aside there.
 inline constexpr std::array run_output_names{
     "checkpoints", "config.toml", "metrics.jsonl", "report.html", "report-samples.jsonl", "tensorboard", "model", "adapter", "failed",
@@ -52,9 +53,24 @@ inline bool matches_any(const std::string& name, std::span<const char* const> pa
   return std::ranges::any_of(patterns, [&](const char* pattern) { return ::fnmatch(pattern, name.c_str(), 0) == 0; });
 }
 
+QUERN_INLINE std::vector<std::filesystem::path> saved_dataset_files(const std::filesystem::path& folder) {
+  if (!path_exists(folder / "dataset_info.json") || !path_exists(folder / "state.json")) return {};
+  const Json state = read_json(folder / "state.json");
+  std::vector<std::filesystem::path> files;
+  JsonField(state, folder / "state.json")["_data_files"].for_each([&](const JsonField& file) {
+    const std::string name = file["filename"].text();
+    if (!is_plain_name(name) || !path_exists(folder / name))
+      file.refuse("names ", name, ", which is not in that folder");
+    files.push_back(folder / name);
+  });
+  return files;
+}
+
 inline bool has_clutter_name(const std::filesystem::path& path) {
-  // The `datasets` library saves this beside its tables.
-  if (path.filename() == "state.json" && path_exists(path.parent_path() / "dataset_info.json")) return true;
+  // Beside a saved dataset's tables lie its descriptions, and copies that were made from it.
+  const std::string name = path.filename();
+  if (name == "state.json" || name == "dataset_info.json" || (name.starts_with("cache-") && name.ends_with(".arrow")))
+    return !saved_dataset_files(path.parent_path()).empty();
   return matches_any(ascii_lower(path.filename().native()), clutter_names);
 }
 

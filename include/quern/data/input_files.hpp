@@ -47,6 +47,9 @@ namespace detail {
 /// Whether the descriptor is open on this regular file.
 bool is_open_as(const struct stat& file, int descriptor);
 
+/// The tables in a folder that the `datasets` library saved; none for any other folder. A missing one is an error.
+std::vector<std::filesystem::path> saved_dataset_files(const std::filesystem::path& folder);
+
 /// Decides which paths are input, and keeps a list of the rest.
 class InputFilter {
  public:

@@ -27,6 +27,10 @@ class Decompressor {
   virtual bool is_complete() const = 0;
 };
 
+/// Some writers of TSV quote nothing, so there a cell may merely start with a quote.
+inline constexpr const char* doubtful_quotes =
+    "a quoted cell spans lines that look like rows, and is taken as one cell";
+
 /// The rows of a table, one after another. A fault of the file is thrown by next(), and one of a row by what reads it.
 class RowSource {
  public:
@@ -44,6 +48,9 @@ class RowSource {
 
   /// The row as an object on one line.
   virtual void append_json(std::string& line) const = 0;
+
+  /// Whether doubtful_quotes holds for the row.
+  virtual bool is_doubtful() const { return false; }
 
   /// The row's place for messages, such as "line" and 3.
   virtual const char* unit() const = 0;

@@ -90,10 +90,12 @@ QUERN_INLINE void parse_json_events(std::string_view text, JsonEvents& events, s
   refuse_zero_byte(text, name, first_line);
   if (std::ssize(text) > max_json_values) check_json_limits(text, name, first_line);
   if (Json::sax_parse(text, &events)) return;
-  const std::string mended = without_nans(text);
-  events.restart();
-  if (!Json::sax_parse(std::string_view(mended), &events))
-    fail_in_json(mended, name, first_line, events.fault.first, events.fault.second);
+  std::string mended = without_nans(text);
+  for (int infinities = 0; events.restart(), !Json::sax_parse(std::string_view(mended), &events); ++infinities) {
+    const auto& [offset, cause] = events.fault;
+    if (events.overflowing_size == 0 || infinities == 100) fail_in_json(mended, name, first_line, offset, cause);
+    mended.replace(offset + 1 - events.overflowing_size, events.overflowing_size, "null");
+  }
 }
 
 QUERN_INLINE Json parse_json(std::string_view text, std::string_view name, Index first_line) {

@@ -45,12 +45,15 @@ class JsonEvents : public nlohmann::json_sax<Json> {
   /// The text will be read again from its start.
   virtual void restart() {}
 
-  bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& error) final {
+  bool parse_error(std::size_t position, const std::string& token, const Json::exception& error) final {
+    constexpr int number_overflow = 406;
     fault = {position - 1, cause_of(error)};
+    overflowing_size = error.id == number_overflow ? token.size() : 0;
     return false;
   }
 
   std::pair<std::size_t, std::string> fault;  ///< its offset and cause
+  std::size_t overflowing_size = 0;           ///< of the number that ends there, if that is too large for a double
 };
 
 /// As parse_json, for a row of data. Python's NaN and Infinity, which are not JSON, are read as null.

@@ -25,6 +25,16 @@ inline Container container_of(std::string_view head) {
   return is_stream || head.starts_with("ARROW1\0"sv) ? Container::arrow : Container::none;
 }
 
+/// For a file that is no container. One that is named as compressed may have been decompressed as it was downloaded.
+inline void refuse_failed_download(std::string_view head, std::string_view name) {
+  const bool is_named_table = name.ends_with(".parquet") || name.ends_with(".arrow") || name.ends_with(".feather");
+  const bool is_named_compressed = name.ends_with(".gz") || name.ends_with(".zst") || name.ends_with(".zstd");
+  if (head.starts_with("version https://git-lfs.")) return;  // It gets a message of its own.
+  require(!is_named_table && !(is_named_compressed && (head.size() < 4 || head.starts_with('<'))), name,
+          head.empty() ? " is empty" : " does not start as its name says",
+          ", so its download or writing may have failed");
+}
+
 /// Refuses a compressed file, an archive or a table, saying what to do. `wanted` is what it was expected to hold.
 inline void refuse_containers(std::string_view head, std::string_view name, std::string_view wanted) {
   const Container container = container_of(head);

@@ -23,6 +23,7 @@ QUERN_INLINE TextReader::TextReader(const std::filesystem::path& path, TextOptio
     ended_ = false;
     refill();
   }
+  if (container == detail::Container::none) detail::refuse_failed_download(raw_, name());
   detail::refuse_containers(raw_, name(), "text");
   if (!options_.keep_bytes) read_marks();
 }

@@ -24,7 +24,7 @@ QUERN_INLINE ChatFormat ChatFormat::from_template(const Tokenizer& tokenizer, co
   const std::optional<detail::KnownFormat> family = is_default ? recognize(tokenizer, dated.date) : std::nullopt;
   // The family knows which control tokens the template means, even if the tokenizer lacks them.
   const ChatFormat similar = family ? of(*family, tokenizer, true) : ChatFormat(tokenizer);
-  const auto writer = std::make_shared<const detail::TemplateWriter>(similar.tokenizer_, dated);
+  const auto writer = std::make_shared<const detail::TemplateWriter>(similar.tokenizer_, dated, similar.writer_);
 
   ChatFormat format(writer->tokenizer());
   format.writer_ = writer;

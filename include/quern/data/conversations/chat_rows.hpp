@@ -60,6 +60,7 @@ inline ChatRows::Row encode_row(const ChatRow& row, const ChatFormat& format, st
   ChatRows::Row encoded{.sequences = format.sequences(row.conversation, row.context, only),
                         .unused_keys = row.unused_keys,
                         .empty_reply = std::ranges::any_of(row.conversation, is_empty)};
+  encoded.sequences.remarks.insert(row.remarks.begin(), row.remarks.end());
   for (const ChatTokens& tokens : encoded.sequences.all) encoded.digests.push_back(digest_of(row, tokens));
   return encoded;
 }
@@ -75,8 +76,7 @@ inline ChatRows::Row encode_row(const ChatRow& row, const ChatFormat& format, st
 
 /// A folder that the `datasets` library saved stands for its Arrow files.
 inline std::vector<std::filesystem::path> row_files_of(const std::filesystem::path& pattern) {
-  const bool is_saved_dataset = path_exists(pattern / "dataset_info.json");
-  if (is_saved_dataset) return entries_matching(pattern, "data-*.arrow");
+  if (auto tables = saved_dataset_files(pattern); !tables.empty()) return tables;
   return find_input_files(pattern, {.keep_clutter = true, .walk_folders = false}).files;
 }
 
@@ -103,7 +103,9 @@ inline ChatRows rows_in_files(const Paths& paths, const ChatFormat& format, cons
     jinja::Arena arena;
     const jinja::Value value = file->read(number, arena);
     try {
-      return encode_row(RowReader::read(value, arena, style), format, only);
+      ChatRow read_row = RowReader::read(value, arena, style);
+      if (file->is_doubtful(number)) read_row.remarks.insert(message("from rows where ", doubtful_quotes));
+      return encode_row(read_row, format, only);
     } catch (...) {
       rethrow_at(file->place(number));
     }

@@ -156,6 +156,7 @@ QUERN_INLINE void ConversationDataset::arrange(std::vector<Index> rows, std::opt
       sizes.push_back(entry.inputs);
     }
     ++(first == end ? report.skipped : sequences.size() == before ? report.dropped : report.kept);
+    report.unwritable += first == end && index_->is_unwritable(row) ? 1 : 0;
     if (sequences.size() == before) continue;
     report.cut += is_cut ? 1 : 0;
     report.empty_replies += (*index_)[first].empty_reply ? 1 : 0;
@@ -183,7 +184,7 @@ QUERN_INLINE void ConversationDataset::arrange(std::vector<Index> rows, std::opt
 
 QUERN_INLINE void ConversationDataset::refuse_empty() const {
   const std::string& name = index_->rows().name;
-  if (report().dropped == 0) detail::fail("every row of ", name, " is broken; the first: ", report().faults.front());
+  if (report().dropped == 0) detail::fail("every row of ", name, " was skipped; the first: ", report().faults.front());
   detail::require(report().longest > sequence_length(), "no row of ", name, " has a token to learn");
   detail::fail("all ", report().dropped, " rows of ", name, " were dropped, since at a sequence length of ",
                sequence_length(), " none has a token of its reply left; try `sequence_length` ", report().longest,

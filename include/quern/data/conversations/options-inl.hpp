@@ -13,7 +13,9 @@ QUERN_INLINE std::string ConversationReport::summary() const {
   const double share = tokens > 0 ? 100.0 * static_cast<double>(supervised) / static_cast<double>(tokens) : 0;
   return detail::message(
       rows, " rows: ", kept, " kept", sequences > kept ? detail::message(" as ", sequences, " sequences") : "", ", ",
-      cut, " cut, ", dropped, " dropped", skipped > 0 ? detail::message(", ", skipped, " skipped as broken") : "", "; ",
+      cut, " cut, ", dropped, " dropped",
+      skipped > unwritable ? detail::message(", ", skipped - unwritable, " skipped as broken") : "",
+      unwritable > 0 ? detail::message(", ", unwritable, " skipped as the chat format cannot write them") : "", "; ",
       tokens, " tokens, ", std::lround(share), "% supervised",
       empty_replies > 0 ? detail::message("; ", empty_replies, " with an empty reply, which teaches silence") : "",
       cut + dropped > 0 ? detail::message("; a length of ", longest, " would hold every row") : "");

@@ -36,6 +36,8 @@ struct ConversationOptions {
   Containers containers{};
   /// Reads rows as the first release did, for a run that began with it: no tools, and only `weight` as a mark.
   bool as_first_release = false;
+  bool skip_unwritable_rows =
+      false;  ///< counts valid rows that the chat format cannot write, such as two calls at once
 };
 
 /// What became of a dataset's rows: rows = kept + dropped + skipped.
@@ -51,6 +53,7 @@ struct ConversationReport {
   Index longest = 0;                  ///< the sequence length at which no row is cut
   std::vector<std::string> faults{};  ///< of the first few rows skipped
   Index sequences = 0;                ///< of the rows kept; more than those if some were split
+  Index unwritable = 0;               ///< of those skipped, the ones that are not broken
   /// With the number of rows, in the whole of the files: keys that were not read, and what ChatSequences lists.
   std::map<std::string, Index> unused_keys{}, unwritten{}, remarks{};
 

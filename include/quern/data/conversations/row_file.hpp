@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -42,6 +43,8 @@ class RowFile {
 
   Index size() const { return std::ssize(rows_); }
   std::string place(Index row) const { return message(name_, ", ", unit_, " ", rows_[row].line); }
+
+  bool is_doubtful(Index row) const { return doubtful_.contains(row); }
 
   /// The value lies in the arena.
   jinja::Value read(Index row, jinja::Arena& arena) const {
@@ -87,6 +90,7 @@ class RowFile {
       } catch (const InputError& fault) {
         faults_[size()] = fault.what();
       }
+      if (table.is_doubtful()) doubtful_.insert(size());
       rows_.push_back({copy.size(), std::ssize(line), table.number()});
       copy.write(line);
     }
@@ -155,6 +159,7 @@ class RowFile {
   std::optional<InputFile> file_;
   std::vector<Row> rows_;
   std::map<Index, std::string> faults_;  // of a table's rows
+  std::set<Index> doubtful_;
 };
 
 }  // namespace quern::detail

@@ -49,6 +49,7 @@ class RowIndex {
   /// Only `faults`, `unused_keys`, `unwritten` and `remarks` are set.
   const ConversationReport& findings() const { return findings_; }
 
+  bool is_unwritable(Index row) const { return unwritable_.contains(row); }
   bool uses(TokenId id) const { return id >= 0 && id < std::ssize(used_ids_) && used_ids_[id] != 0; }
 
   Sample sample(Index sequence) const {
@@ -65,6 +66,7 @@ class RowIndex {
     std::vector<Entry> entries{};
     std::set<std::string> unused_keys{}, unwritten{}, remarks{};
     std::string fault{};
+    bool is_unwritable = false;
   };
 
   using IdSet = std::vector<std::uint8_t>;
@@ -113,8 +115,9 @@ class RowIndex {
       entry.empty_reply = found.empty_reply;
     }
     return checked;
-  } catch (const UnsupportedConversation&) {
-    throw;  // Nothing is wrong with the row, and skipping all of its kind would teach the wrong thing.
+  } catch (const UnsupportedConversation& error) {
+    if (!options_.skip_unwritable_rows) throw;  // Nothing is wrong with the row, so skip_bad_rows does not cover it.
+    return {.fault = error.what(), .is_unwritable = true};
   } catch (const InputError& error) {
     require(options_.skip_bad_rows, error.what(), "; `skip_bad_rows` leaves such rows out");
     return {.fault = error.what()};
@@ -135,6 +138,7 @@ class RowIndex {
       std::vector<Checked> results(std::min(round, rows_.count - first));
       pool.for_each(std::ssize(results), [&](Index at, int worker) { results[at] = check(first + at, used[worker]); });
       for (const Checked& result : results) {
+        if (result.is_unwritable) unwritable_.insert(std::ssize(starts_) - 1);
         entries_.insert(entries_.end(), result.entries.begin(), result.entries.end());
         starts_.push_back(std::ssize(entries_));
         count(result.unused_keys, findings_.unused_keys);
@@ -157,6 +161,7 @@ class RowIndex {
   std::vector<Index> starts_{0};
   ConversationReport findings_;
   IdSet used_ids_;
+  std::set<Index> unwritable_;
 };
 
 }  // namespace quern::detail

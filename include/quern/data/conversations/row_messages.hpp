@@ -1,6 +1,7 @@
 // Reads messages, their tool calls and the tools, in OpenAI's, ShareGPT's and LLaMA-Factory's shapes.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <string>
@@ -18,7 +19,7 @@ namespace quern::detail {
 struct ChatRow {
   Conversation conversation{};
   ChatContext context{};
-  std::set<std::string> unused_keys{};
+  std::set<std::string> unused_keys{}, remarks{};
 };
 
 class MessageReader {
@@ -37,6 +38,8 @@ class MessageReader {
     } else if (field.is_object()) {
       read_part(RowObject(field), turn);
     } else {
+      if (field.size() > 1 && field[0].value().is_string())
+        row_.remarks.emplace("made from a list of strings, joined with nothing between them");
       for (std::size_t at = 0; at < field.size(); ++at) {
         field[at].is_object() ? read_part(RowObject(field[at]), turn) : read_content(field[at], turn);
       }
@@ -99,11 +102,12 @@ class MessageReader {
   }
 
  private:
-  static bool is_part(const RowField& field) {
+  /// An object with a "text" among other keys, and no type, is data.
+  bool is_part(const RowField& field) const {
     if (!field.is_object()) return false;
     const jinja::Value* type = field.value().find("type");
     if (type == nullptr || type->is_null())
-      return field.value().find("text") != nullptr && field.value().find("text")->is_string();
+      return field.value().find("text") != nullptr && (as_first_release_ || field.entries().size() == 1);
     return type->is_string() &&
            is_one_of(type->view(), {"text",        "input_text", "output_text", "thinking",    "reasoning",
                                     "image",       "image_url",  "input_image", "audio",       "audio_url",
@@ -111,16 +115,13 @@ class MessageReader {
                                     "binary",      "tool_use",   "tool_call",   "tool_result", "refusal"});
   }
 
-  /// A lone object with a "text" among other keys is data, and so is a list with no part or string in it.
+  /// A list is data too, unless it has a part in it, or only strings.
   bool is_parts(const RowField& field) const {
-    if (field.is_object())
-      return is_part(field) &&
-             (as_first_release_ || field.value().find("type") != nullptr || field.entries().size() == 1);
-    if (!field.is_list()) return false;
+    if (!field.is_list()) return is_part(field);
     for (std::size_t at = 0; at < field.size(); ++at) {
-      if (field[at].value().is_string() || is_part(field[at])) return true;
+      if (is_part(field[at])) return true;
     }
-    return as_first_release_ || field.size() == 0;
+    return as_first_release_ || std::ranges::all_of(field.value().items(), &jinja::Value::is_string);
   }
 
   void read_part(RowObject part, ChatMessage& turn) const {
@@ -147,7 +148,7 @@ class MessageReader {
     RowObject& named = function ? inner.emplace(function->unquoted()) : outer;
     ToolCall call{.name = std::string(named.need({"name"}).text()), .id = id ? text_of(*id) : ""};
     if (call.name.empty()) field.refuse("has an empty name");
-    if (const auto given = named.take_filled({"arguments", "parameters", "args"})) {
+    if (const auto given = named.take_filled({"arguments", "parameters", "args", "input"})) {
       const RowField arguments = given->unquoted();
       if (!arguments.is_object()) given->refuse("must be an object, or one as JSON in a string");
       call.arguments = jinja::json_of(arguments.value());
@@ -169,7 +170,9 @@ class MessageReader {
     if (!content.value().is_string() || strip_left(content.text()).find_first_of("[{") == 0)
       return read_calls(content, turn);
     const auto [thought, calls] = split_reasoning(content.text());
-    turn.reasoning = thought;
+    if (!thought.empty() && !turn.reasoning.empty() && thought != turn.reasoning)
+      content.refuse("has other reasoning than its message");
+    if (!thought.empty()) turn.reasoning = thought;
     for (const std::string_view tagged : split_at(calls, "</tool_call>")) {
       std::string_view json = strip(tagged);
       if (json.starts_with("<tool_call>")) json.remove_prefix(json.find('>') + 1);
@@ -234,7 +237,9 @@ class MessageReader {
       return;
     }
     const RowField content = object.need({"content", "value"});
-    const bool is_data = content.is_list() && !is_part(content[0]);
+    const bool is_data =
+        content.is_object() ||
+        (content.is_list() && !(is_part(content[0]) && RowObject(content[0]).peek({"text", "image", "image_url"})));
     is_data ? void(turn.content = jinja::json_of(content.value())) : read_content(content, turn);
   }
 

@@ -105,13 +105,16 @@ class RowReader {
       jinja::put(arena, variables, jinja::borrowed_text(arena, "documents"), object_.take({"documents"})->value());
     if (variables.size > 0) row_.context.variables = jinja::json_of(jinja::Value::of_entries(variables.all()));
 
-    for (const std::string_view key : {"train", "training", "trainable", "loss_mask", "weight", "loss_weight"}) {
-      const std::optional<RowField> mark = object_.peek({key});
+    for (const std::string_view key :
+         {"train", "training", "trainable", "loss", "loss_mask", "weight", "loss_weight", "masked"}) {
+      std::optional<RowField> mark = object_.peek({key});
+      if (mark) mark = mark->unquoted();
       if (!mark || (!mark->is_list() && !as_switch(*mark))) continue;
       if (mark->is_list() && mark->size() != turns_.size())
         mark->refuse("must have a 0 or 1 for each of the ", turns_.size(), " messages");
       for (std::size_t at = 0; at < turns_.size(); ++at)
-        turns_[at].supervised = turns_[at].supervised && read_switch(mark->is_list() ? (*mark)[at] : *mark);
+        turns_[at].supervised =
+            turns_[at].supervised && read_switch(mark->is_list() ? (*mark)[at] : *mark) != (key == "masked");
       object_.take({key});
     }
   }
@@ -135,8 +138,15 @@ class RowReader {
 
   /// Either side of a pair is one message's text, or a list of messages.
   void read_side(const RowField& field, ChatRole role) {
-    if (field.is_list() && field.size() > 0 && field[0].is_object() && RowObject(field[0]).peek({"role", "from"}))
-      return messages_.read_messages(field, role == ChatRole::assistant);
+    // A cell of CSV holds them as JSON.
+    const bool is_json =
+        !as_first_release_ && field.value().is_string() && field.text().starts_with('[') && Json::accept(field.text());
+    const RowField list = is_json ? field.unquoted() : field;
+    if (list.is_list() && list.size() > 0 && list[0].is_object()) {
+      const RowObject first(list[0]);
+      if (first.peek({"role", "from"}) && (!is_json || first.peek({"content", "value", "tool_calls"})))
+        return messages_.read_messages(list, role == ChatRole::assistant);
+    }
     if (role == ChatRole::assistant && field.is_list() && field.size() > 1 && field[0].value().is_string())
       field.refuse("lists ", field.size(), " replies, which may be alternatives; keep one, or join them");
     messages_.read_content(field, turns_.emplace_back(ChatMessage{.role = role}));

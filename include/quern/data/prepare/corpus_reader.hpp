@@ -112,6 +112,8 @@ class CorpusReader {
       try {
         cells.ends.push_back(piece.text.append(table_->text()).size());
         digest_.add(cells.ends.back());
+        if (table_->is_doubtful())
+          piece.warning = message(piece.file, ", line ", table_->number(), ": ", doubtful_quotes);
       } catch (const InputError& fault) {
         cells.faults.push_back(message(piece.file, ", ", table_->unit(), " ", table_->number(), ": ", fault.what()));
       }
@@ -132,6 +134,8 @@ class CorpusReader {
       if (!table_ && (is_named || format == csv || format == tsv))
         table_ = open_csv(file.path, how, is_named ? content_extension(file.name) == ".tsv" : format == tsv);
       if (!table_) return;
+      require(!options_.keep_bytes, file.name,
+              " is a table, and `keep_bytes` is for text; to take it as text, give `input_format` text");
       const std::vector<std::string>& columns = table_->columns();
       const auto column = std::ranges::find(columns, options_.field);
       require(column != columns.end() || columns.empty(), file.name, " has no column \"", options_.field, "\"; it has ",

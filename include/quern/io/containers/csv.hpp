@@ -59,6 +59,14 @@ class CsvRows final : public RowSource {
     line += '}';
   }
 
+  bool is_doubtful() const override {
+    return std::ranges::any_of(cells_, [&](const std::string& cell) {
+      const auto lines = std::ranges::count(cell, '\n');
+      return separator_ == '\t' && lines > 0 && columns_.size() > 1 &&
+             std::ranges::count(cell, '\t') == lines * (std::ssize(columns_) - 1);
+    });
+  }
+
   const char* unit() const override { return "line"; }
   Index number() const override { return line_; }
   Index position() const override { return reader_.position(); }

@@ -34,6 +34,7 @@ class ReplyFinder {
   Sequence prompt() {
     for (Index at = 0; at < size(); ++at) prompt_for(at);
     Rendering whole = input_.render(size(), true);
+    written_parts_ = input_.parts();
     return {.rendering = whole, .cuts = cuts_in(whole.text)};
   }
 
@@ -91,7 +92,6 @@ class ReplyFinder {
       if (place->start <= extent_of(input_, text, at, at).start) continue;
       const std::size_t end = std::min(end_of_turn(text, start, at), extent_of(input_, text, at + 1, size()).start);
       sequence.targets.insert(place, {start, std::min(end, place->start)});
-      sequence.cuts.insert(std::ranges::lower_bound(sequence.cuts, start), start);
     }
     return sequence;
   }
@@ -155,7 +155,10 @@ class ReplyFinder {
 
   /// For a reply that has no prompt of its own to go by.
   std::size_t likely_start(const Rendering& text, Index at) const {
-    const std::size_t first = extent_of(input_, text, at, at).start, floor = extent_of(input_, text, 0, at - 1).end;
+    const std::size_t first = extent_of(input_, text, at, at).start;
+    std::size_t floor = 0;
+    for (const Rendering::Run& run : text.runs)
+      floor = run.end <= first && input_.message_of(run) >= 0 ? run.end : floor;
     const std::size_t opening = std::string_view(text.text).substr(0, first).rfind(style_.before_reply);
     if (opening != nowhere && opening >= floor) return opening + style_.before_reply.size();
     if (first == nowhere) refuse(at, "writes nothing of it");

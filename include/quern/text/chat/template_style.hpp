@@ -23,7 +23,7 @@ struct TurnEnd {
 struct TemplateStyle {
   MessageShape shape{};
   bool writes_tools = false, writes_calls = false, writes_results = false;
-  bool writes_calls_as_bare_json = false;
+  bool writes_calls_as_bare_json = false, takes_system = false;
   TurnEnd after_text{}, after_calls{};
   std::string before_reply{};  ///< from the last control token before it
   bool leads_with_space = false;
@@ -56,9 +56,19 @@ class TemplateProbe {
     return all;
   }
 
+  /// What it writes around a last reply, and around a call and its result.
+  std::string endings() {
+    choose_call_shape();
+    std::string all;
+    for (const Trial& trial : {run({question_, answer_}, plain_), run({question_, call_, result_}, with_tools_)})
+      all += trial.text.from(trial.extent(0).end);
+    return all;
+  }
+
   TemplateStyle style(const ControlFinder& controls, std::string_view end_of_text) {
     choose_reasoning_key();
     choose_call_shape();
+    style_.takes_system = !run({{ChatRole::system, "Rules"}, question_}, plain_, true).text.text.empty();
     style_.writes_tools = run({question_}, with_tools_, true).has(Field::tools, -1);
     const Trial last = run({question_, answer_}, plain_), followed = run({question_, answer_, question_}, plain_);
     style_.after_text = end_of_text_turn(last, followed, controls, end_of_text);

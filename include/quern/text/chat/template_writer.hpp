@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "quern/text/chat/formats.hpp"
 #include "quern/text/chat/reply_finder.hpp"
 #include "quern/text/chat/template_options.hpp"
 #include "quern/text/chat/writer.hpp"
@@ -40,8 +41,9 @@ inline Index parse_date(const std::string& date) {
 
 class TemplateWriter final : public ChatWriter {
  public:
-  /// `options` has a date.
-  TemplateWriter(Tokenizer tokenizer, const TemplateOptions& options) : tokenizer_(std::move(tokenizer)) {
+  /// `options` has a date. `similar`, if any, writes the conversations with a system prompt that the template refuses.
+  TemplateWriter(Tokenizer tokenizer, const TemplateOptions& options, std::shared_ptr<const ChatWriter> similar)
+      : tokenizer_(std::move(tokenizer)), similar_(std::move(similar)) {
     std::map<std::string, std::string> sources = tokenizer_.chat_templates();
     const std::string name = options.name.empty() ? "default" : options.name;
     if (options.source.empty() && !sources.contains(name)) {
@@ -58,10 +60,12 @@ class TemplateWriter final : public ChatWriter {
     require_used(options.variables);
     protect_framing(!options.source.empty());
     learn_styles();
-    // A chosen template is saved with the model, so that whatever loads that uses it.
-    if (is_chosen) {
+    // What was chosen is saved with the model, so that whatever loads that writes the same text.
+    if (is_chosen || (!options.variables.empty() && sources.size() == 1)) {
       const std::string& end = style().after_text.mark;
-      tokenizer_ = tokenizer_.with_chat_template(source, tokenizer_.find(end) ? end : end_of_text());
+      tokenizer_ = tokenizer_.with_chat_template(
+          defaults_of(options.variables) + source,
+          (is_chosen || end_of_text().empty()) && tokenizer_.find(end) ? end : end_of_text());
       controls_.emplace(tokenizer_, true);
     }
   }
@@ -85,39 +89,33 @@ class TemplateWriter final : public ChatWriter {
   Written write(const Conversation& conversation, const ChatContext& context, Purpose purpose) const override {
     const Variant& variant = variant_for(context);
     const TemplateStyle& known = variant.style;
-    ToolUse(conversation, context)
-        .require_support(known.writes_tools, known.writes_calls, known.writes_results, "the chat template");
+    const ToolUse use(conversation, context);
+    use.require_support(known.writes_tools, known.writes_calls, known.writes_results, "the chat template");
     const bool is_marked = variant.has_generation_blocks;
     if (purpose != Purpose::prompt && !is_marked && known.after_text.mark.empty()) {
       fail<UnsupportedConversation>(
           "the chat template writes nothing that ends a reply, so a model could not learn to stop; ", choose_another);
     }
-    ReplyFinder finder(*variant.program, known, conversation, context);
-    Written written;
-    const auto add = [&](ReplyFinder::Sequence sequence) {
-      std::vector<PlacedToken> found = controls_->find(sequence.rendering);
-      written.sequences.push_back({std::move(sequence.rendering.text), std::move(found), std::move(sequence.cuts),
-                                   std::move(sequence.targets)});
-    };
-    try {
-      if (purpose == Purpose::prompt) {
-        add(finder.prompt());
-        return written;
-      }
-      if (is_marked || purpose == Purpose::one_sequence) {
-        add(is_marked ? finder.as_marked() : finder.in_one_sequence());
-      } else {
-        for (ReplyFinder::Sequence& sequence : finder.as_generated()) add(std::move(sequence));
-      }
-    } catch (const jinja::Raised& refusal) {
-      fail("the chat template refuses the conversation: ", refusal.what());
-    } catch (const jinja::Fault& fault) {
-      fail("the chat template cannot write the conversation (", fault.what(), ")");
+    if (similar_ && !known.takes_system && starts_with_system(conversation)) {
+      Written written = similar_->write(conversation, context, purpose);
+      written.remarks.emplace("written with a system prompt, which the template itself refuses");
+      return written;
     }
-    for (const TemplateInput::Part& part : finder.written_parts()) note_if_unwritten(part, conversation, written);
-    for (const std::string& name : finder.input().unused_variables()) written.unwritten.insert("the variable " + name);
-    written.remarks = std::move(finder.remarks());
-    return written;
+    try {
+      return write_with(variant, conversation, context, purpose);
+    } catch (const InputError& error) {
+      const std::string cause = dynamic_cast<const jinja::Raised*>(&error) != nullptr
+                                    ? message("the chat template refuses the conversation: ", error.what())
+                                : dynamic_cast<const jinja::Fault*>(&error) != nullptr
+                                    ? message("the chat template cannot write the conversation (", error.what(), ")")
+                                    : error.what();
+      // Templates differ in what they allow of tools, so there a refusal is no fault of the conversation.
+      if (!use.has_calls && !use.has_results) fail(cause);
+      fail<UnsupportedConversation>(
+          cause, purpose == Purpose::prompt
+                     ? ""
+                     : "; give another template with `source`, or leave such rows out with `skip_unwritable_rows`");
+    }
   }
 
  private:
@@ -130,6 +128,45 @@ class TemplateWriter final : public ChatWriter {
     bool has_generation_blocks;
     TemplateStyle style{};
   };
+
+  Written write_with(const Variant& variant, const Conversation& conversation, const ChatContext& context,
+                     Purpose purpose) const {
+    ReplyFinder finder(*variant.program, variant.style, conversation, context);
+    Written written;
+    const auto add = [&](ReplyFinder::Sequence sequence) {
+      std::vector<PlacedToken> found = controls_->find(sequence.rendering);
+      written.sequences.push_back({std::move(sequence.rendering.text), std::move(found), std::move(sequence.cuts),
+                                   std::move(sequence.targets)});
+    };
+    if (purpose == Purpose::prompt) {
+      add(finder.prompt());
+    } else if (variant.has_generation_blocks || purpose == Purpose::one_sequence) {
+      add(variant.has_generation_blocks ? finder.as_marked() : finder.in_one_sequence());
+    } else {
+      for (ReplyFinder::Sequence& sequence : finder.as_generated()) add(std::move(sequence));
+    }
+    for (const TemplateInput::Part& part : finder.written_parts()) {
+      // What a prompt keeps of the model's own earlier replies is the template's choice.
+      const bool is_reply = part.message >= 0 && conversation[part.message].role == ChatRole::assistant;
+      if (purpose != Purpose::prompt || !is_reply) note_if_unwritten(part, conversation, written);
+    }
+    require(purpose != Purpose::prompt || !written.unwritten.contains("a system prompt"),
+            "the chat template leaves out the system prompt");
+    for (const std::string& name : finder.input().unused_variables()) written.unwritten.insert("the variable " + name);
+    written.remarks = std::move(finder.remarks());
+    return written;
+  }
+
+  /// Jinja that gives the variables their values, unless its caller does.
+  static std::string defaults_of(const std::string& variables) {
+    jinja::Arena arena;
+    jinja::TextBuilder out(arena);
+    for (const auto& [name, value] : template_variables(arena, variables, jinja::from_template)) {
+      jinja::add_repr(out.add(message("{% if ", name.view(), " is not defined %}{% set ", name.view(), " = ")), value);
+      out.add(" %}{% endif %}\n");
+    }
+    return std::string(out.text().view());
+  }
 
   const Variant& variant_for(const ChatContext& context) const {
     return context.tools.empty() ? variants_[0] : variants_.back();
@@ -167,7 +204,7 @@ class TemplateWriter final : public ChatWriter {
   /// Some tokenizers list what stands between turns as ordinary added tokens, which any message could spell. A template
   /// from another model may also bring tokens of the form <|name|> that are new.
   void protect_framing(bool adds_tokens) {
-    const Rendering framing = variants_[0].probe->framing();
+    Rendering framing = variants_[0].probe->framing();
     std::vector<std::string> names;
     for (const PlacedToken& found : ControlFinder(tokenizer_, false).find(framing)) {
       const auto is_tag = [&](const TagPair& tags) {
@@ -175,6 +212,7 @@ class TemplateWriter final : public ChatWriter {
       };
       if (!found.token->special && std::ranges::none_of(reasoning_tags, is_tag)) names.push_back(found.token->content);
     }
+    framing.append(variants_[0].probe->endings());
     for (std::size_t at = 0; adds_tokens && (at = framing.text.find("<|", at)) != std::string::npos; at += 2) {
       const std::string name = framing.text.substr(at, std::min<std::size_t>(framing.from(at).find("|>"), 64) + 2);
       const bool is_name = name.ends_with("|>") && name.find_first_of("< \n", 1) == std::string::npos;
@@ -216,6 +254,7 @@ class TemplateWriter final : public ChatWriter {
   }
 
   Tokenizer tokenizer_;
+  std::shared_ptr<const ChatWriter> similar_;
   std::vector<Variant> variants_;  // The last is for conversations with tools.
   std::optional<ControlFinder> controls_;
 };
