@@ -103,9 +103,9 @@ TEST_CASE("LoRA adds control tokens by training their rows") {
   here.write("requests", R"({"messages": [{"role": "user", "content": "say 3"}]})"
                          "\n"
                          R"({"prompt": "say", "id": 1})");
-  const Outcome replies = here.quern(
-      "generate --model bytes/model --adapter run/adapter --requests requests --temperature 0 --max-tokens 20 --json");
-  CHECK(json_lines(replies.out).at(0)["finish"] == "stop_id");
+  const std::string generate = "generate --requests requests --temperature 0 --max-tokens 20 --json --model ";
+  const Outcome replies = here.quern(generate + "bytes/model --adapter run/adapter");
+  CHECK(json_lines(replies.out).at(0)["ids"] == json_lines(here.quern(generate + "run/model").out).at(0)["ids"]);
   CHECK(json_lines(replies.out).at(0)["message"]["content"] == json_lines(replies.out).at(0)["text"]);
   CHECK(json_lines(replies.out).at(1)["prompt_tokens"] == 3);
   CHECK_THAT(replies.errors, ContainsSubstring("not used: id (1 row)"));
