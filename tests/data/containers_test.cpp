@@ -75,6 +75,8 @@ TEST_CASE("a table has a document in each row, however a spreadsheet saved it", 
   CHECK(prepared("a.CSV", "\xEF\xBB\xBF\"text\",id\r\n" + first + ",\r\n\r\né;,2\r\n,\r\n") == clean);
   CHECK(prepared("a.csv", "text\r" + first + "\ré;\r") == clean);
   CHECK(prepared("a.csv", "sep=;\nid; text\n1,5;" + first + "\n2;\"é;\"\n") == clean);
+  CHECK(prepared("a.csv", "id, text\n1, " + first + "\n  \n2,  é;\n") == clean);
+  CHECK(prepared("a.csv", "id,text\n1, a\n") == prepared("a.jsonl", R"({"text": " a"})"));
   CHECK(prepared("a.tsv.gz", gzip("a,b\tbody\n1\t" + first + "\n2\té;\n"), {.field = "body"}) == clean);
   CHECK(prepared("a.txt", "text\n" + first + "\né;\n", {.input_format = InputFormat::csv}) == clean);
   CHECK(prepared("a.csv", "id,text\n1," + first + "\n2,x,y\n3,\"x\"y\n4,é;", {.skip_bad_rows = true}) == clean);

@@ -158,10 +158,10 @@ TEST_CASE("tools, calls and results are the same in every shape") {
 }
 
 TEST_CASE("rows with tools are refused by a format that has no place for them, and never skipped") {
-  const std::string row = first.substr(0, first.size() - 1) + R"(, "tools": [{"name": "f"}]})";
+  const std::string rows = first + "\n" + first.substr(0, first.size() - 1) + R"(, "tools": [{"name": "f"}]})";
   for (const bool skip : {false, true}) {
-    CHECK_THROWS_AS(opened(first + "\n" + row, skip), UnsupportedConversation);
-    CHECK_THROWS_WITH(opened(first + "\n" + row, skip),
+    CHECK_THROWS_AS(opened(rows, skip), UnsupportedConversation);
+    CHECK_THROWS_WITH(opened(rows, skip),
                       ContainsSubstring("line 2: the chatml chat format has no place for a list of tools") &&
                           !ContainsSubstring("skip"));
   }

@@ -202,12 +202,11 @@ Seeds gguf(const TempDir& folder) {
           {"qwen2", "olmo2", "granite", "smollm3", "gpt2", "tekken", "linear", "split.count"}};
 }
 
+// NOLINTBEGIN(bugprone-suspicious-missing-comma): a seed is several lines
 Seeds jsonl(const TempDir&) {
   using std::string_literals::operator""s;
   return {
-      {R"({"id": [1, {"a": -2.5e3}, NaN], "text": "a\n\u00e9\ud83d\ude00"})"
-       "\r\n\xEF\xBB\xBF"
-       R"({"text": ""})",
+      {R"({"id": [1, {"a": -2.5e3}, NaN], "text": "a\n\u00e9\ud83d\ude00"})"s + "\r\n\xEF\xBB\xBF" + R"({"text": ""})",
        R"({"messages": [{"role": "system", "content": [{"type": "text", "text": "s"}]}, {"role": "user", "content": 4},)"
        R"( {"role": "assistant", "content": "<think>t</think>a", "weight": 1, "reasoning_content": null}]})"
        "\n"
@@ -223,6 +222,7 @@ Seeds jsonl(const TempDir&) {
        "\xFF\xFE{\0\"\0t\0e\0x\0t\0\"\0:\0\"\0=\xD8\0\xDE\"\0}\0\n\0"s},
       {"\"tool_calls\"", "\"question\"", "\"context\"", "Infinity", "\\u", "\r", "{\n"}};
 }
+// NOLINTEND(bugprone-suspicious-missing-comma)
 
 Seeds checkpoint(const TempDir&) {
   const std::filesystem::path stored = QUERN_SOURCE_DIR "/tests/fixtures/checkpoint-v1";

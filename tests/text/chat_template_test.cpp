@@ -209,8 +209,8 @@ TEST_CASE("a reply is read back in each family's spelling, and a broken call sta
   for (const std::string text :
        {R"(<tool_call>{"name": "f", "arguments": {"s": "1", "n": [2, true, null]}}</tool_call>)",
         R"(<|tool_call|>[{"name": "f", "arguments": "{\"s\":\"1\",\"n\":[2,true,null]}"}]<|/tool_call|>)",
-        "<tool_call>\n<function=f>\n<parameter=s>\n1\n</parameter>\n<parameter=n>\n[2, true, "
-        "null]\n</parameter>\n</function>\n</tool_call>",
+        ("<tool_call>\n<function=f>\n<parameter=s>\n1\n</parameter>\n<parameter=n>\n[2, true, "
+         "null]\n</parameter>\n</function>\n</tool_call>"),
         R"([TOOL_CALLS]f[ARGS]{"s": "1", "n": [2, true, null]})",
         R"(<function_calls>f(s="1", n=[2, true, null])</function_calls>)",
         "<|tool_call_start|>[f(s='1', n=[2, True, None])]<|tool_call_end|>"}) {

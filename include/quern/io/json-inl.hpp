@@ -52,7 +52,8 @@ inline void check_json_limits(std::string_view text, std::string_view name, Inde
   Index depth = 0, values = 1;
   visit_outside_strings(text, [&](std::size_t at) {
     const int change = depth_change(text[at]);
-    if ((depth += change) > max_json_depth)
+    depth += change;
+    if (depth > max_json_depth)
       fail_in_json(text, name, first_line, at, message("nested more than ", max_json_depth, " deep"));
     if ((change > 0 || text[at] == ',') && ++values > max_json_values)
       fail_in_json(text, name, first_line, at, message("more than ", max_json_values, " values"));
@@ -64,7 +65,8 @@ QUERN_INLINE std::size_t bracketed_size(std::string_view text) {
   std::size_t size = std::string_view::npos;
   Index depth = 0;
   visit_outside_strings(text, [&](std::size_t at) {
-    if ((depth += depth_change(text[at])) == 0) size = at + 1;
+    depth += depth_change(text[at]);
+    if (depth == 0) size = at + 1;
     return depth > 0;
   });
   return size;

@@ -26,7 +26,9 @@ class CsvRows final : public RowSource {
     if (header.find(separator_) == std::string_view::npos && other != std::string_view::npos)
       separator_ = header[other];
     if (names_separator) read_record();
+    has_met_space_ = false;
     if (!next()) return;
+    skips_spaces_ = has_met_space_;
     require(fault_.empty(), reader_.name(), ", line ", line_, ": ", fault_);
     std::set<std::string> seen;
     for (std::string name : cells_) {
@@ -40,11 +42,12 @@ class CsvRows final : public RowSource {
   const std::vector<std::string>& columns() const override { return columns_; }
   void choose(std::size_t column) override { chosen_ = column; }
 
-  /// Lines with nothing in any cell are passed over.
+  /// Lines with only blank cells are passed over.
   bool next() override {
     while (fill()) {
       read_record();
-      if (!std::ranges::all_of(cells_, &std::string::empty)) return true;
+      const auto is_blank = [](const std::string& cell) { return cell.find_first_not_of(" \t") == std::string::npos; };
+      if (!std::ranges::all_of(cells_, is_blank)) return true;
     }
     return false;
   }
@@ -82,7 +85,11 @@ class CsvRows final : public RowSource {
     return true;
   }
 
-  bool take(char mark) { return fill() && held_[at_] == mark && ++at_ > 0; }
+  bool take(char mark) {
+    if (!fill() || held_[at_] != mark) return false;
+    ++at_;
+    return true;
+  }
 
   /// Appends the text before the first of the marks, or all that is left.
   void read_until(std::string_view marks, std::string& cell) {
@@ -91,8 +98,8 @@ class CsvRows final : public RowSource {
       const std::size_t size = std::min(end, held_.size()) - at_;
       cell.append(held_, at_, size);
       at_ += size;
-      if ((record_size_ += static_cast<Index>(size)) > max_json_bytes)
-        check_json_size(record_size_, message(reader_.name(), ", line ", line_));
+      record_size_ += static_cast<Index>(size);
+      if (record_size_ > max_json_bytes) check_json_size(record_size_, message(reader_.name(), ", line ", line_));
       if (end != std::string::npos) return;
     }
   }
@@ -115,6 +122,7 @@ class CsvRows final : public RowSource {
     do {
       require(cells_.size() < 1 << 16, reader_.name(), ", line ", line_, ": the row has more than 65536 cells");
       std::string& cell = cells_.emplace_back();
+      while (skips_spaces_ && cells_.size() > 1 && take(' ')) has_met_space_ = true;
       const bool is_quoted = take('"');
       if (is_quoted) read_quoted(cell);
       const std::size_t size = cell.size();
@@ -135,6 +143,8 @@ class CsvRows final : public RowSource {
 
   TextReader reader_;
   char separator_;
+  // Spaces after a separator are padding if the header has some, and otherwise part of the cell.
+  bool skips_spaces_ = true, has_met_space_ = false;
   std::string held_, fault_;
   std::size_t at_ = 0, chosen_ = 0;
   std::vector<std::string> columns_, cells_;

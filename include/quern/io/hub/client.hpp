@@ -80,18 +80,19 @@ class HubClient {
   /// The scheme, host and port.
   static std::string origin_of(const std::string& url) { return url.substr(0, url.find('/', url.find("//") + 2)); }
 
+  static std::string resolved(const std::string& url, const std::string& target) {
+    if (target.starts_with("http://") || target.starts_with("https://")) return target;
+    if (target.starts_with("//")) return url.substr(0, url.find("//")) + target;
+    return (target.starts_with('/') ? origin_of(url) : url.substr(0, url.rfind('/') + 1)) + target;
+  }
+
   HttpResponse follow(std::string url, bool head_only, Index from, const OnBody& on_body) const {
     for (int redirects = 0; redirects < 10; ++redirects) {
       HttpResponse response = request(url, head_only, from, on_body);
       if (response.status == 429 || response.status >= 500)
         fail<TransferError>("the server answered with status ", response.status);
       if (!response.is_redirect() || (head_only && response.headers.contains("x-linked-size"))) return response;
-      const std::string target = response.header("location");
-      url = target.starts_with("//")  ? url.substr(0, url.find("//")) + target
-            : target.starts_with('/') ? origin_of(url) + target
-            : target.starts_with("http://") || target.starts_with("https://")
-                ? target
-                : url.substr(0, url.rfind('/') + 1) + target;
+      url = resolved(url, response.header("location"));
     }
     fail<SystemError>("the server redirects in a circle");
   }

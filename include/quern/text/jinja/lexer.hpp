@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -57,7 +58,8 @@ class Lexer {
   explicit Lexer(std::string_view source) : source_(source), rest_(source), counted_(source.data()) {}
 
   int line() {
-    return line_ += static_cast<int>(std::count(std::exchange(counted_, rest_.data()), rest_.data(), '\n'));
+    const char* now = std::to_address(rest_.begin());
+    return line_ += static_cast<int>(std::count(std::exchange(counted_, now), now, '\n'));
   }
   void add(Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line()}); }
   void check(bool condition, const char* fault) {
@@ -100,7 +102,10 @@ class Lexer {
   /// Takes the rest of a tag that holds only this name.
   bool take_lone_name(std::string_view name, bool trims_line_end) {
     const std::string_view start = std::exchange(rest_, strip_left(rest_));
-    if (take(name) && !(rest_ = strip_left(rest_)).empty() && take_closing("%}", trims_line_end)) return true;
+    if (take(name)) {
+      rest_ = strip_left(rest_);
+      if (!rest_.empty() && take_closing("%}", trims_line_end)) return true;
+    }
     rest_ = start;
     return false;
   }
