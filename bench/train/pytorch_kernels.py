@@ -1,4 +1,4 @@
-"""The PyTorch side of compare_kernels.py. It takes the arguments of `bench_driver` and speaks its protocol."""
+"""The PyTorch side of compare_kernels.py and compare_ops.py, with the arguments and protocol of `bench_driver`."""
 
 import json
 import statistics
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch.nn import functional
 
 Call = Callable[[], object]
 
@@ -51,6 +52,35 @@ def attention(batch: int, length: int, heads: int, kv_heads: int, size: int) -> 
     return call
 
 
+def array_op(name: str, rows: int, columns: int, axis: int, count: int, backward: int) -> Call:
+    """The convolution gets its channels in PyTorch's own layout, and the parts of a split are copies, as in quern."""
+    is_convolution = name == "causal_convolution"
+    x = (uniform(4, columns, rows // 4) if is_convolution else uniform(rows, columns)).requires_grad_(bool(backward))
+    weight = uniform(columns, 1, 4).requires_grad_(bool(backward))
+    ops: dict[str, Callable[[], torch.Tensor]] = {
+        "relu": lambda: x.relu(),
+        "softplus": lambda: functional.softplus(x),
+        "log_sigmoid": lambda: functional.logsigmoid(x),
+        "gelu_exact": lambda: functional.gelu(x),
+        "softmax": lambda: x.softmax(axis),
+        "log_softmax": lambda: x.log_softmax(axis),
+        "argmax": lambda: x.argmax(axis),
+        "top_k": lambda: x.topk(count, axis).values,
+        "sort": lambda: x.sort(axis).values,
+        "cumsum": lambda: x.cumsum(axis),
+        "pad": lambda: functional.pad(x, (count, count)),
+        "split": lambda: [part.contiguous() for part in x.split([count, x.shape[axis] - count], axis)][0],  # noqa: RUF015
+        "causal_convolution": lambda: functional.conv1d(x, weight, padding=3, groups=columns)[..., :-3],
+        "dropout": lambda: functional.dropout(x, 0.1),
+        "random_uniform": lambda: torch.rand(x.shape),
+        "random_normal": lambda: torch.randn(x.shape),
+    }
+    forward, gradient = ops[name], uniform(*ops[name]().shape)
+    if not backward:
+        return forward
+    return lambda: torch.autograd.grad(forward(), (x, weight) if is_convolution else x, gradient)
+
+
 def main() -> None:
     settings = {name: int(value) for name, value in (argument.split("=") for argument in sys.argv[1:])}
     torch.set_num_threads(settings["threads"])
@@ -59,7 +89,7 @@ def main() -> None:
     for line in sys.stdin:
         if line != last:
             name, *sizes = (last := line).split()
-            call = kernels[name](*map(int, sizes))
+            call = kernels[name](*map(int, sizes)) if name in kernels else array_op(name, *map(int, sizes))
         call()
         times: list[float] = []
         while sum(times) < 0.03:

@@ -219,6 +219,7 @@ void train(Flags& flags, Run& run) {
     task.settings["--lora-tokens"] = spelled(options.tokens, format.tokenizer());
     std::cerr << "the rows of these tokens train too: " << task.settings["--lora-tokens"] << '\n';
   }
+  if (options.dropout > 0) task.settings["--lora-dropout"] = message(options.dropout);
   if (flags.chat.chooses_template()) task.settings["the chat template"] = flags.chat.digest(format);
   task.base_checksum = model.source()->checksum;
   task.save = [&](const std::filesystem::path& out) {
@@ -244,9 +245,10 @@ void train(Flags& flags, Run& run) {
 }
 
 void run(Flags flags) {
-  require(flags.lora.rank > 0 ||
-              (flags.quantize.empty() && !flags.no_merge && !flags.lora.alpha && flags.lora.targets.empty()),
+  require(flags.lora.rank > 0 || (flags.quantize.empty() && !flags.no_merge && !flags.lora.alpha &&
+                                  flags.lora.targets.empty() && flags.lora.dropout == 0),
           "the other LoRA flags need a --lora-rank above 0");
+  require(flags.lora.dropout < 1, "--lora-dropout must be below 1");
   if (flags.dry_run) {
     if (flags.run.seq == 0) flags.run.seq = default_length(quern::read_model_source(flags.model));
     const quern::ChatFormat format = flags.chat.format_for(quern::Tokenizer::load(flags.model));

@@ -63,6 +63,9 @@ struct Flags {
     CLI::Option* rank =
         add_count(command, "--lora-rank", lora.rank, "Train an adapter of this rank, not every weight", 0);
     add_real(command, "--lora-alpha", lora.alpha, "Twice the rank by default")->needs(rank);
+    add_real(command, "--lora-dropout", lora.dropout, "The share of the adapter's inputs that training drops")
+        ->default_str("0")
+        ->needs(rank);
     command.add_option("--lora-targets", lora.targets, "Layers such as q_proj,v_proj; all but the head by default")
         ->type_name("NAME")
         ->delimiter(',')

@@ -17,6 +17,7 @@
 #include "quern/models/decoder.hpp"
 #include "quern/optim/optimizer.hpp"
 #include "support/catch.hpp"
+#include "support/gpu_fallbacks.hpp"
 
 namespace quern::test::cuda_backend {
 
@@ -39,12 +40,8 @@ double relative_distance(const Op<Cuda>& op, const Tensor<Cuda>& actual, const T
          op.global_norm({expected}).item();
 }
 
-TEST_CASE("only the kernels of training in int8 and of GGUF's blocks run on their fallbacks") {
-  for (const auto& [name, native] : list_kernels<Cuda>()) {
-    INFO(name);
-    CHECK(native == (name != "round_to_int8" && name != "int8_matmul" && name != "cross_entropy" &&
-                     name != "expand_blocks" && name != "block_matmul"));
-  }
+TEST_CASE("only the kernels that the manual lists run on their fallbacks") {
+  CHECK(fallbacks_of<Cuda>() == documented_gpu_fallbacks);
 }
 
 TEST_CASE_METHOD(FreshMachine, "a machine that cannot run the backend says why") {

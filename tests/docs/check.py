@@ -74,6 +74,17 @@ def unknown_flags(page: Path, program: str) -> Iterator[str]:
             yield f"{page}: no command has the flag {flag}"
 
 
+def unlisted_ops() -> Iterator[str]:
+    public = (ROOT / "include/quern/tensor/ops/interface.hpp").read_text().split(" public:")[1].split(" private:")[0]
+    members = set(re.findall(r"^  [\w:<>&]+ ([a-z_\d]+)\(", public, re.MULTILINE))
+    page = ROOT / "docs/array-ops.md"
+    listed = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", BLOCK.sub("", page.read_text())))))
+    if "softmax" not in members:
+        yield "Op's members were not found"
+    for member in sorted(members - listed):
+        yield f"{page}: Op::{member} is not listed"
+
+
 def main() -> int:
     if len(sys.argv) < 3:
         sys.exit(__doc__)
@@ -81,6 +92,7 @@ def main() -> int:
     faults = [
         fault for page in [ROOT / "README.md", *PAGES] for fault in (*broken_links(page), *unknown_flags(page, program))
     ]
+    faults += unlisted_ops()
     # The README's block is a whole example, which the build compiles and the tests run.
     flags = [
         "-std=c++20",

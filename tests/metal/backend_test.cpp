@@ -13,6 +13,7 @@
 #include "quern/backend/metal.hpp"
 #include "quern/core/random.hpp"
 #include "support/catch.hpp"
+#include "support/gpu_fallbacks.hpp"
 
 namespace quern::test::metal_backend {
 
@@ -42,13 +43,8 @@ std::vector<float> layer_gradient(const Op<Metal>& op, Index rows = 40) {
   return weight.gradient().to_vector();
 }
 
-TEST_CASE("only the kernels of training in int8 and of GGUF's blocks run on their fallbacks") {
-  std::set<std::string_view> composed;
-  for (const KernelSupport& kernel : list_kernels<Metal>()) {
-    if (!kernel.native) composed.insert(kernel.name);
-  }
-  CHECK(composed ==
-        std::set<std::string_view>{"round_to_int8", "int8_matmul", "cross_entropy", "expand_blocks", "block_matmul"});
+TEST_CASE("only the kernels that the manual lists run on their fallbacks") {
+  CHECK(fallbacks_of<Metal>() == documented_gpu_fallbacks);
 }
 
 TEST_CASE_METHOD(FreshMac, "every kernel's name resolves, once, and no other does") {

@@ -6,10 +6,13 @@ With QUERN_CI set, a test that skips fails instead, unless ALLOWED_SKIPS lists i
 import json
 import os
 import subprocess
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
+from ops_client import start_driver
 
 # The reason that a test gives, and the files or tests that may skip for it.
 ALLOWED_SKIPS = {
@@ -130,3 +133,14 @@ def encode(driver, tmp_path):
         return json.loads(driver("encode", tokenizer, tmp_path / "texts.json"))
 
     return run
+
+
+@pytest.fixture(scope="module")
+def ops(bin_dir):
+    with start_driver(bin_dir) as driver:
+        yield driver
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

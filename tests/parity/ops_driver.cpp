@@ -14,6 +14,7 @@
 #include "quern/backend/reference.hpp"
 #include "quern/io/json.hpp"
 #include "quern/testing/any_backend.hpp"
+#include "support/block_kernels.hpp"
 
 namespace quern::test::ops_driver {
 
@@ -35,6 +36,7 @@ struct Call {
   Ops op;
   std::vector<Value> x;
   Json options;
+  Cpu* cpu;  // the backend behind `op`, if it is one
 
   template <class T>
     requires std::is_arithmetic_v<T>
@@ -84,12 +86,56 @@ Value update_cache(const Call& c) {
   return c.x[0];
 }
 
-const std::map<std::string, Value (Ops::*)(Value) const> unary_ops{
-    {"negate", &Ops::negate}, {"abs", &Ops::abs},        {"sign", &Ops::sign}, {"floor", &Ops::floor},
-    {"ceil", &Ops::ceil},     {"round", &Ops::round},    {"exp", &Ops::exp},   {"expm1", &Ops::expm1},
-    {"log", &Ops::log},       {"log1p", &Ops::log1p},    {"sqrt", &Ops::sqrt}, {"rsqrt", &Ops::rsqrt},
-    {"sin", &Ops::sin},       {"cos", &Ops::cos},        {"tanh", &Ops::tanh}, {"sigmoid", &Ops::sigmoid},
-    {"erf", &Ops::erf},       {"bit_not", &Ops::bit_not}};
+Value part_of(const Sorted<AnyBackend>& sorted, const Call& c) {
+  return c.flag("indices") ? sorted.indices : sorted.values;
+}
+
+HeadOptions head_options(const Call& c) { return {c.options.value("temperature", 1.0), c.options.value("cap", 0.0)}; }
+
+template <Backend B>
+Tensor<B> run_block_kernel(const Call& c, const std::vector<Tensor<B>>& x) {
+  const std::string name = c.options.at("kernel");
+  const Index side = c.number("side");
+  if (name == "product") return blocked_product(x[0], x[1], side);
+  if (name == "roll") return blocked_roll(x[0], side, c.options.at("shift"), c.options.at("block_shift"));
+  return name == "softmax" ? blocked_softmax(x[0], side) : blocked_bit_flip(x[0], side);
+}
+
+/// Behind AnyBackend, a Cpu would not use its own way of running blocks.
+Value block_call(const Call& c) {
+  if (c.cpu == nullptr) return run_block_kernel(c, c.x);
+  const Op op(*c.cpu);
+  std::vector<Tensor<Cpu>> inputs;
+  inputs.reserve(c.x.size());
+  for (const Value& x : c.x) inputs.push_back(op.upload_bytes(c.op.download_bytes(x), x.shape(), x.dtype()));
+  const Tensor<Cpu> result = run_block_kernel(c, inputs);
+  return c.op.upload_bytes(op.download_bytes(result), result.shape(), result.dtype());
+}
+
+const std::map<std::string, Value (Ops::*)(Value) const> unary_ops{{"negate", &Ops::negate},
+                                                                   {"abs", &Ops::abs},
+                                                                   {"sign", &Ops::sign},
+                                                                   {"floor", &Ops::floor},
+                                                                   {"ceil", &Ops::ceil},
+                                                                   {"round", &Ops::round},
+                                                                   {"exp", &Ops::exp},
+                                                                   {"expm1", &Ops::expm1},
+                                                                   {"log", &Ops::log},
+                                                                   {"log1p", &Ops::log1p},
+                                                                   {"sqrt", &Ops::sqrt},
+                                                                   {"rsqrt", &Ops::rsqrt},
+                                                                   {"sin", &Ops::sin},
+                                                                   {"cos", &Ops::cos},
+                                                                   {"tanh", &Ops::tanh},
+                                                                   {"sigmoid", &Ops::sigmoid},
+                                                                   {"erf", &Ops::erf},
+                                                                   {"relu", &Ops::relu},
+                                                                   {"relu_squared", &Ops::relu_squared},
+                                                                   {"silu", &Ops::silu},
+                                                                   {"softplus", &Ops::softplus},
+                                                                   {"log_sigmoid", &Ops::log_sigmoid},
+                                                                   {"gelu_exact", &Ops::gelu_exact},
+                                                                   {"bit_not", &Ops::bit_not}};
 
 const std::map<std::string, Value (Ops::*)(Ops::Operand, Ops::Operand) const> binary_ops{
     {"add", &Ops::add},
@@ -147,20 +193,44 @@ const std::map<std::string, Value (*)(const Call&)> other_ops{
      [](const Call& c) { return c.op.matmul(c.x[0], c.x[1], {c.flag("transpose_a"), c.flag("transpose_b")}); }},
     {"rms_norm_batch",
      [](const Call& c) { return c.op.rms_norm_batch(c.x[0], c.optional_input(1), c.options.at("eps")); }},
+    {"softmax", [](const Call& c) { return c.op.softmax(c.x[0], c.axis()); }},
+    {"log_softmax", [](const Call& c) { return c.op.log_softmax(c.x[0], c.axis()); }},
+    {"cumsum", [](const Call& c) { return c.op.cumsum(c.x[0], c.axis()); }},
+    {"argmax", [](const Call& c) { return c.op.argmax(c.x[0], c.axis()); }},
+    {"argsort", [](const Call& c) { return c.op.argsort(c.x[0], c.axis(), {c.flag("descending")}); }},
+    {"sort", [](const Call& c) { return part_of(c.op.sort(c.x[0], c.axis(), {c.flag("descending")}), c); }},
+    {"top_k", [](const Call& c) { return part_of(c.op.top_k(c.x[0], c.number("k"), c.axis()), c); }},
+    {"pad",
+     [](const Call& c) {
+       return c.op.pad(c.x[0], c.axis(), c.number("before"), c.number("after"), c.options.at("value"));
+     }},
+    {"split", [](const Call& c) { return c.op.split(c.x[0], c.axis(), c.options.at("sizes")).at(c.number("part")); }},
+    {"causal_convolution",
+     [](const Call& c) { return c.op.causal_convolution(c.x[0], c.x[1], {c.optional_input(2), c.optional_input(3)}); }},
+    {"linear_log_probabilities",
+     [](const Call& c) {
+       return c.op.linear_log_probabilities(c.x[0], c.flag("frozen") ? c.x[1].detached() : c.x[1], c.x[2],
+                                            head_options(c));
+     }},
+    {"linear_cross_entropy",
+     [](const Call& c) { return c.op.linear_cross_entropy(c.x[0], c.x[1], c.x[2], head_options(c)); }},
+    {"block_call", block_call},
     {"sliding_attention_batch", attention},
     {"update_cache", update_cache}};
 
 Value run_op(const std::string& name, const Call& c) {
   if (unary_ops.contains(name)) return (c.op.*unary_ops.at(name))(c.x.at(0));
   if (binary_ops.contains(name)) return (c.op.*binary_ops.at(name))(c.x.at(0), c.x.at(1));
-  if (reductions.contains(name))
-    return (c.op.*reductions.at(name))(c.x.at(0), {c.option<int>("axis"), c.flag("keep_axis")});
+  if (reductions.contains(name)) {
+    const Axes axes(c.options.value("axes", std::vector<int>()));
+    return (c.op.*reductions.at(name))(c.x.at(0), {c.option<int>("axis"), c.flag("keep_axis"), axes});
+  }
   detail::require(other_ops.contains(name), "there is no op called ", name);
   return other_ops.at(name)(c);
 }
 
-std::vector<Value> answer(const Ops& op, const Json& request) {
-  Call call{op, {}, request.at("options")};
+std::vector<Value> answer(const Ops& op, Cpu* cpu, const Json& request) {
+  Call call{op, {}, request.at("options"), cpu};
   for (const Json& input : request.at("inputs")) {
     const DType dtype = dtype_named(input.at("dtype"));
     const Shape shape = shape_from(input.at("shape"));
@@ -176,7 +246,7 @@ std::vector<Value> answer(const Ops& op, const Json& request) {
   std::vector<Value> results{run_op(request.at("op"), call)};
   results[0].backward(seed);
   for (const Value& input : call.x) {
-    if (input.is_tracked()) results.push_back(input.gradient());
+    if (input.is_tracked() && input.gradient()) results.push_back(input.gradient());
   }
   return results;
 }
@@ -194,7 +264,7 @@ void serve() {
     Json listed = Json::array();
     std::string bytes;
     try {
-      for (const Value& result : answer(op, request)) {
+      for (const Value& result : answer(op, request.at("backend") == "cpu" ? &cpu : nullptr, request)) {
         listed.push_back(
             {{"dtype", name_of(result.dtype())}, {"shape", std::vector(result.shape().begin(), result.shape().end())}});
         const std::vector<std::byte> own = op.download_bytes(result);

@@ -1,7 +1,6 @@
 """Every array op, on both backends and for every type, against JAX: bit for bit unless a test derives a bound."""
 
 import itertools
-import zlib
 from functools import partial
 
 import jax
@@ -12,7 +11,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas
 from jax.experimental.pallas import tpu
-from ops_client import BACKENDS, DTYPES, NAMES, start_driver
+from ops_client import BACKENDS, DTYPES, NAMES
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_disable_most_optimizations", True)  # Compiling is nearly all of this file's time.
@@ -24,17 +23,6 @@ INTEGERS = [name for name in NUMBERS if name not in FLOATS]
 SHAPE = (3, 5, 8, 35)
 EDGES = [0, 0.5, 1, 1.5, 2, 2.5, 3, 7.5, 8, 127.5, 128.5, 255.5, 32767.5, 65504, 65520, 2**31, 2**32, 3e38, np.inf]
 SMALLEST_NORMAL = 2.0**-126
-
-
-@pytest.fixture(scope="module")
-def ops(bin_dir):
-    with start_driver(bin_dir) as driver:
-        yield driver
-
-
-@pytest.fixture
-def rng(request):
-    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
 def draw(rng, name, shape=SHAPE):

@@ -3,18 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from ops_client import BACKENDS, DTYPES, start_driver
+from ops_client import BACKENDS, DTYPES
 from torch.nn import functional
 
 # The error allowed, as a share of the largest element. In f32, up to 4096 roundings that add up as a random walk; in 16
 # bits, the rounding of the result, and that of the forward result, which enters a gradient twice.
 TOLERANCE = {"f32": 64 * 2.0**-24, "bf16": 3 * 2.0**-8, "f16": 3 * 2.0**-11}
-
-
-@pytest.fixture(scope="module")
-def ops(bin_dir):
-    with start_driver(bin_dir) as driver:
-        yield driver
 
 
 def normal(name, *shapes):

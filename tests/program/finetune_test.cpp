@@ -87,6 +87,22 @@ TEST_CASE("LoRA writes an adapter and the merged model, and resumes exactly") {
           ContainsSubstring("and no --epochs"));
 }
 
+TEST_CASE("--lora-dropout changes the run, is saved for PEFT, and resumes exactly") {
+  const Workspace here;
+  const std::string flags = "--lora-rank 4 --steps 6 --adamw-lr 0.01 --save-every 3 ";
+  REQUIRE(here.finetune(flags + "--out plain").status == 0);
+  REQUIRE(here.finetune(flags + "--lora-dropout 0.25 --out run").status == 0);
+  CHECK(here.weights("run") != here.weights("plain"));
+  CHECK(detail::read_json(here / "run/adapter/adapter_config.json")["lora_dropout"] == 0.25);
+
+  std::vector<std::filesystem::path> checkpoints(std::filesystem::directory_iterator(here / "run/checkpoints"), {});
+  const std::string third = " --resume-from " + std::ranges::min(checkpoints).string();
+  REQUIRE(here.finetune(flags + "--lora-dropout 0.25 --out again --recompute" + third).status == 0);
+  CHECK(here.weights("again") == here.weights("run"));
+  CHECK_THAT(here.finetune(flags + "--out other" + third).errors, ContainsSubstring("--lora-dropout"));
+  CHECK_THAT(here.finetune(flags + "--lora-dropout 1 --out all").errors, ContainsSubstring("must be below 1"));
+}
+
 TEST_CASE("LoRA adds control tokens by training their rows") {
   const Workspace here;
   const Outcome tuned = here.finetune(

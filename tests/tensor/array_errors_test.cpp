@@ -43,6 +43,16 @@ TEST_CASE("array ops refuse wrong shapes") {
   QUERN_CHECK_REFUSED(op.scatter_add(x, op.zeros({2, 1}, i32), y, 0), "scatter_add", "f32[2, 5] at i32[2, 1]");
   QUERN_CHECK_REFUSED(op.max(op.zeros({3, 0}), {.axis = 1}), "max", "f32[3, 0]");
   QUERN_CHECK_REFUSED(op.matmul(x, y), "matmul", "f32[3, 4] by f32[2, 5]");
+  QUERN_CHECK_REFUSED(op.reshape(x, {5, -1}), "reshape", "f32[3, 4]");
+  QUERN_CHECK_REFUSED(op.reshape(x, {-1, -1}), "reshape", "only one extent");
+  QUERN_CHECK_REFUSED(op.reshape(op.zeros({0}), {0, -1}), "reshape", "f32[0]");
+  QUERN_CHECK_REFUSED(op.split(x, 1, {1, 2}), "split", "f32[3, 4]");
+  QUERN_CHECK_REFUSED(op.split(x, 1, {5, -1}), "split", "f32[3, 4]");
+  QUERN_CHECK_REFUSED(op.pad(x, 1, -1, 0), "pad", "use slice");
+  QUERN_CHECK_REFUSED(op.top_k(x, 5, 1), "top_k", "5 of the 4");
+  QUERN_CHECK_REFUSED(op.argmax(op.zeros({3, 0}), 1), "argmax", "f32[3, 0]");
+  QUERN_CHECK_REFUSED(op.causal_convolution(op.zeros({1, 3, 4}), y), "causal_convolution",
+                      "f32[1, 3, 4] and f32[2, 5]");
 }
 
 TEST_CASE("array ops refuse wrong types") {
@@ -80,7 +90,10 @@ TEST_CASE("array ops refuse wrong axes") {
   QUERN_CHECK_REFUSED(op.roll(x, 1, 2), "roll", "[3, 4] has no axis 2");
   QUERN_CHECK_REFUSED(op.roll(x, 1, 1, {.stride = 1}), "roll", "f32[3, 4]");
   QUERN_CHECK_REFUSED(op.roll(x, 1, 1, {.stride_axis = 0}), "roll", "f32[3, 4]");
-  QUERN_CHECK_REFUSED(op.roll(x, 1, 1, {.stride = 1, .stride_axis = -1}), "roll", "f32[3, 4]");
+  QUERN_CHECK_REFUSED(op.softmax(x, 2), "softmax", "[3, 4] has no axis 2");
+  QUERN_CHECK_REFUSED(op.cumsum(x, -3), "cumsum", "[3, 4] has no axis -3");
+  QUERN_CHECK_REFUSED(op.sum(x, {.axes = {1, -1}}), "sum", "is named twice");
+  QUERN_CHECK_REFUSED(op.mean(x, {.axis = 0, .axes = {1}}), "mean", "not both");
 }
 
 TEST_CASE("array ops refuse operands that are missing") {
@@ -88,7 +101,19 @@ TEST_CASE("array ops refuse operands that are missing") {
   QUERN_CHECK_REFUSED(op.add(op.zeros({3}), Value()), "add", "undefined");
   QUERN_CHECK_REFUSED(op.roll(Value(), op.zeros({}, i32), 0), "roll", "undefined");
   QUERN_CHECK_REFUSED(op.add(1, 2), "add", "two constants");
-  QUERN_CHECK_REFUSED(op.select(op.zeros({3}), 1, 2), "select", "two constants");
+}
+
+TEST_CASE("array ops refuse numbers that are out of range") {
+  const Ops op = each_backend();
+  const Value x = op.zeros({3, 4}), labels = op.zeros({3}, i32);
+  QUERN_CHECK_REFUSED(op.dropout(x, 1.5), "dropout", "1.5");
+  QUERN_CHECK_REFUSED(op.random_bernoulli({3}, nan), "random_bernoulli", "nan");
+  QUERN_CHECK_REFUSED(op.pad(labels, 0, 1, 1, 0.5), "pad", "cannot hold 0.5");
+  QUERN_CHECK_REFUSED(op.upload(std::vector<std::int64_t>{1, Index{1} << 31}, {2}), "upload",
+                      "element 1 is 2147483648");
+  QUERN_CHECK_REFUSED(op.linear_log_probabilities(x, x, labels, {.temperature = 0}), "linear_log_probabilities",
+                      "temperature");
+  QUERN_CHECK_REFUSED(op.linear_cross_entropy(x, x, labels, {.cap = -1}), "linear_cross_entropy", "cap");
 }
 
 #undef QUERN_CHECK_REFUSED

@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "quern/backend/tpu.hpp"
+#include "support/block_kernels.hpp"
 #include "support/temp_dir.hpp"
 #include "support/tensors.hpp"
 
@@ -47,6 +48,25 @@ TEST_CASE("a program is cached by its ops, shapes and constants, and not by its 
   CHECK(compiles(op.sum(a, {.axis = 0}), {4, 6}));
   CHECK(compiles(op.sum(a, {.axis = 1}), {3, 7}));
   CHECK(compiles(op.sum(op.reshape(a, {4, 1}), {.axis = 1}), {1, 2, 3, 4}));
+}
+
+TEST_CASE("a block kernel is one program, which serves any value of a scalar in its body") {
+  Tpu tpu;
+  const auto x = Op(tpu).upload({1.0F, 2.0F, 3.0F, 4.0F, 5.0F, 6.0F}, {2, 3});
+  CHECK(blocked_roll(x, 1, 1, 1).to_vector() == Floats{6, 4, 5, 3, 1, 2});
+  CHECK(tpu.statistics().executions == 1);
+  CHECK(blocked_roll(x, 1, 2, 1).to_vector() == Floats{5, 6, 4, 2, 3, 1});
+  CHECK(tpu.statistics().compilations == 1);
+}
+
+TEST_CASE("each dropout draws Cpu's mask, from one program") {
+  Tpu tpu;
+  Cpu cpu;
+  const auto mask = []<Backend B>(B& backend) {
+    return Op(backend).dropout(Op(backend).full({101}, 1), 0.5).to_vector();
+  };
+  for (int draw = 0; draw < 3; ++draw) CHECK(mask(tpu) == mask(cpu));
+  CHECK(tpu.statistics().compilations == 1);
 }
 
 TEST_CASE("the cache drops the program that has been idle longest") {

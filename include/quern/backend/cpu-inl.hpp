@@ -2,25 +2,33 @@
 #pragma once
 
 #include "quern/backend/cpu.hpp"
+#include "quern/backend/cpu/activations.hpp"
 #include "quern/backend/cpu/adamw.hpp"
 #include "quern/backend/cpu/array_ops.hpp"
 #include "quern/backend/cpu/attention/backward.hpp"
 #include "quern/backend/cpu/attention/forward.hpp"
+#include "quern/backend/cpu/axis/arg_sort.hpp"
+#include "quern/backend/cpu/axis/cumulative_sum.hpp"
+#include "quern/backend/cpu/axis/softmax.hpp"
 #include "quern/backend/cpu/block_matmul.hpp"
+#include "quern/backend/cpu/convolution.hpp"
 #include "quern/backend/cpu/cross_entropy.hpp"
 #include "quern/backend/cpu/int8.hpp"
 #include "quern/backend/cpu/layers.hpp"
+#include "quern/backend/cpu/log_probabilities.hpp"
 #include "quern/backend/cpu/matmul.hpp"
 #include "quern/backend/cpu/muon.hpp"
 #include "quern/backend/cpu/norms.hpp"
 #include "quern/backend/cpu/profiler.hpp"
 #include "quern/backend/cpu/quantized_matmul.hpp"
+#include "quern/backend/cpu/random.hpp"
 #include "quern/core/compiled.hpp"
 
 namespace quern::inline QUERN_ISA {
 
 template <detail::LibraryKernel K>
 void Cpu::run(const K& work) {
+  require_not_lent(K::name);
   if (profiler_) profiler_->start();
   detail::cpu::execute(context_, work);
   if (profiler_) profiler_->stop(work);

@@ -4,8 +4,11 @@
 #include <memory>
 #include <string_view>
 #include <utility>
+#include <vector>
 
+#include "quern/backend/cpu/block_runner.hpp"
 #include "quern/backend/cpu/context.hpp"
+#include "quern/backend/cpu/options.hpp"
 #include "quern/backend/cpu/profile.hpp"
 #include "quern/backend/host/host_backend.hpp"
 #include "quern/tensor/op.hpp"
@@ -24,14 +27,6 @@ extern const bool build_quern_compiled_with_the_same_march_as_this_file;
 }  // namespace QUERN_CPU_NAMESPACE
 
 namespace quern {
-
-/// The threads and memory that a Cpu may use.
-struct CpuOptions {
-  int threads = 0;         ///< 0 for every available core; 1 starts no thread
-  Executor executor{};     ///< runs the work on a host program's threads instead
-  Index memory_limit = 0;  ///< in bytes, 0 for none; passing it throws OutOfMemoryError
-  bool profile = false;    ///< times every kernel, for Cpu::profile
-};
 
 inline namespace QUERN_ISA {
 
@@ -59,10 +54,21 @@ class Cpu : public HostBackend {
   void reset_profile();
 
  private:
+  template <Backend B>
+  friend struct detail::BlockRunner;
+
   void start_profiling();
+
+  void require_not_lent(std::string_view op_name) const {
+    detail::require(!is_lent_, op_name,
+                    ": a block kernel's body used a tensor or an Op from outside; pass the tensor as an input, and use "
+                    "the body's own op");
+  }
 
   detail::cpu::Context context_;
   std::shared_ptr<detail::cpu::Profiler> profiler_;  // null without the option
+  std::vector<std::shared_ptr<Cpu>> block_workers_;  // one for each thread, from the first block kernel on
+  bool is_lent_ = false;                             // Its threads are running a block kernel.
 };
 
 }  // namespace QUERN_ISA

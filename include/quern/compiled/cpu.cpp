@@ -1,8 +1,10 @@
 // The Cpu backend's memory and kernels.
 #include "quern/backend/cpu-inl.hpp"
+#include "quern/backend/cpu/block_runner-inl.hpp"
 #include "quern/backend/host/arena-inl.hpp"
 #include "quern/backend/host/memory_pool-inl.hpp"
 #include "quern/compiled/kernels.hpp"
+#include "quern/tensor/block_kernel/grid-inl.hpp"
 
 #ifndef __OPTIMIZE__
 #pragma message( \

@@ -68,6 +68,14 @@ template <class T>
 concept Element = detail::OneOf<std::remove_const_t<T>, float, BFloat16, Float16, double, std::int32_t, std::int16_t,
                                 std::int8_t, std::uint32_t, std::uint16_t, std::uint8_t, bool>;
 
+/// An integer in which other libraries hold ids. A tensor holds it as i32.
+template <class T>
+concept WideId = std::signed_integral<T> && sizeof(T) == 8;
+
+/// A C++ type that a tensor's elements can be copied from and to.
+template <class T>
+concept HostElement = Element<T> || WideId<T>;
+
 template <Element T>
 inline constexpr DType dtype_of = [] {
   using Plain = std::remove_const_t<T>;

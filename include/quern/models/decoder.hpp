@@ -13,6 +13,7 @@
 #include "quern/models/decoder_layer.hpp"
 #include "quern/models/model.hpp"
 #include "quern/models/model_source.hpp"
+#include "quern/models/own_weights.hpp"
 #include "quern/models/scored_tokens.hpp"
 #include "quern/nn/module.hpp"
 #include "quern/nn/rotary.hpp"
@@ -45,6 +46,14 @@ class Decoder : public Module<B> {
   Loss<B> loss(const Batch& padded) const;
   /// This loss does not shift labels, so with these it would teach the model to copy its input.
   Loss<B> loss(const UnshiftedBatch&) const = delete;
+
+  /// The log-probability [rows, length] of each of the batch's labels, or 0 where a label carries no weight.
+  Tensor<B> log_probabilities(const Batch& batch, double temperature = 1) const;
+
+  /// What the head multiplies, as [rows, length, width]. The batch's labels are not used, and may be left out.
+  Tensor<B> hidden_states(const Batch& batch) const;
+  /// The matrix [vocab, width] that gives the logits, before `architecture().head.cap`.
+  const WeightMatrix<B>& head() const { return head_; }
 
   /// The logits [length, vocab] after each id of one sequence.
   Tensor<B> logits(std::span<const TokenId> ids) const;
@@ -235,6 +244,23 @@ Loss<B> Decoder<B>::loss(const Batch& padded) const {
 }
 
 template <Backend B>
+Tensor<B> Decoder<B>::log_probabilities(const Batch& batch, double temperature) const {
+  check_batch(batch, vocab());
+  const Tensor<B> states = final_states(batch, {}, longest_in(batch));
+  const Tensor<B> labels = op_.upload(batch.labels, {std::ssize(batch.labels)});
+  const HeadOptions options{.temperature = temperature, .cap = architecture().head.cap};
+  return op_.reshape(quern::log_probabilities(head_, states, labels, options), {batch.rows, batch.length});
+}
+
+template <Backend B>
+Tensor<B> Decoder<B>::hidden_states(const Batch& batch) const {
+  Batch unlabelled = batch;
+  unlabelled.labels.assign(batch.inputs.size(), ignored_label);
+  check_batch(unlabelled, vocab());
+  return op_.reshape(final_states(batch, {}, longest_in(batch)), {batch.rows, batch.length, config_.width});
+}
+
+template <Backend B>
 Tensor<B> Decoder<B>::logits(std::span<const TokenId> ids) const {
   return head_logits(final_states(batch_of(ids), {}, std::ssize(ids)));
 }
@@ -263,6 +289,17 @@ Tensor<B> Decoder<B>::logits(const CachedPass<B>& pass) const {
   const bool every_row = pass.outputs().size() == pass.ids().size();
   const Tensor<B> wanted = every_row ? Tensor<B>() : pass.outputs();
   return head_logits(before_head((*last.compute)(std::move(x), layouts[last.layout], wanted)));
+}
+
+/// The model as it computes now, in weights of its own that do not train.
+template <Backend B>
+Decoder<B> frozen_copy(const Decoder<B>& model) {
+  const auto weights = detail::computed_weights(model);
+  const auto copy_of = [&](const std::string& name, const Shape& /*shape*/) {
+    return Op<B>(model.backend()).cast(weights.at(name).read(), model.precision());
+  };
+  return Decoder<B>(model.config(), {.precision = model.precision(), .frozen = true, .weights = copy_of},
+                    model.backend(), model.source() ? std::make_shared<ModelSource>(*model.source()) : nullptr);
 }
 
 namespace detail {

@@ -24,6 +24,7 @@ struct LoraOptions {
   std::uint64_t seed = 0;
   /// The ids whose rows of the embedding and head train too, such as new control tokens.
   std::vector<std::int32_t> tokens{};
+  double dropout = 0;  ///< the share of each update's inputs that training drops
 };
 
 /// A model's LoRA updates. Module::add_adapter and load_adapter make one. Copies share its parameters.
@@ -56,6 +57,18 @@ LowRankUpdate<B> low_rank_update(const std::string& layer, const Tensor<B>& down
     return Parameter<B>(layer + suffix, Role::hidden_matrix, master, {.precision = precision});
   };
   return {factor(".lora_A.weight", down), factor(".lora_B.weight", up), scale};
+}
+
+/// y plus the update's product with x.
+template <Backend B>
+Tensor<B> add_update(const LowRankUpdate<B>& update, const Tensor<B>& x, Tensor<B> y) {
+  const Op<B> op(x.backend());
+  const auto narrowed = [op, down = update.down, rate = update.dropout](const Tensor<B>& input) {
+    return op.linear(op.dropout(input, rate), down.value());
+  };
+  // Otherwise the tape would keep a dropped copy of x for every adapted matrix.
+  Tensor<B> narrow = update.dropout > 0 && op.is_training() ? recomputed(x, narrowed) : narrowed(x);
+  return op.linear(op.multiply(std::move(narrow), update.scale), update.up.value(), std::move(y));
 }
 
 inline constexpr const char* trained_rows_suffix = ".token_adapter.trainable_tokens_delta";  // PEFT's

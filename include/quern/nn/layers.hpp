@@ -47,16 +47,6 @@ std::vector<Linear<B>> make_linears(ParameterFactory<B>& make, const std::string
   return linears;
 }
 
-/// max(x, 0)^2. The tape keeps one tensor, where the composed ops would keep three.
-template <Backend B>
-Tensor<B> relu_squared(const Tensor<B>& x) {
-  const Op<B> op(x.backend());
-  const Tensor<B> positive = op.maximum(x.detached(), 0);
-  return op.record("relu_squared", positive * positive, {x}, [kept = Saved(positive)](Backward<B>& back) {
-    back.add(0, back.op.multiply(back.op.multiply(std::move(back.gradient), *kept), 2));
-  });
-}
-
 }  // namespace detail
 
 /// A norm of any NormKind, over each row.
@@ -116,7 +106,7 @@ class FeedForward {
   Tensor<B> activated(const Tensor<B>& x) const {
     const Op<B> op(x.backend());
     if (spec_.activation == Activation::silu) return x * op.sigmoid(x);
-    return spec_.activation == Activation::gelu_tanh ? op.gelu(x) : detail::relu_squared(x);
+    return spec_.activation == Activation::gelu_tanh ? op.gelu(x) : op.relu_squared(x);
   }
 
   Tensor<B> gated(const Tensor<B>& x) const {

@@ -143,6 +143,8 @@ Adapter<B> Module<B>::add_adapter(const LoraOptions& options) {
   detail::require(rank >= 1 && rank <= 1 << 16, "an adapter's rank must be from 1 to 65536, not ", rank);
   const double scale = options.alpha ? *options.alpha / static_cast<double>(rank) : 2;
   detail::require(scale > 0 && std::isfinite(scale), "an adapter's alpha must be positive");
+  detail::require(options.dropout >= 0 && options.dropout < 1, "an adapter's dropout must be from 0 to below 1, not ",
+                  options.dropout);
   const Op<B> op(backend());
   Adapter<B> adapter;
   for (const WeightMatrix<B>& matrix : targeted(options.targets)) {
@@ -151,7 +153,9 @@ Adapter<B> Module<B>::add_adapter(const LoraOptions& options) {
     const Tensor<B> down =
         detail::random_weights(op, options.seed, matrix.name(), {rank, inputs}, 1 / std::sqrt(3 * inputs));
     const Tensor<B> up = op.zeros({matrix.shape()[0], rank});
-    adapter.updates.emplace(matrix.name(), detail::low_rank_update(matrix.name(), down, up, scale, precision()));
+    LowRankUpdate<B> update = detail::low_rank_update(matrix.name(), down, up, scale, precision());
+    update.dropout = options.dropout;
+    adapter.updates.emplace(matrix.name(), std::move(update));
   }
   for (const WeightMatrix<B>& matrix : matrices()) {
     if (options.tokens.empty() || !matrix.has_a_row_for_each_id()) continue;
@@ -173,6 +177,7 @@ void Module<B>::attach(const Adapter<B>& adapter) {
   detach();
   for (const auto& [name, update] : adapter.updates) {
     find_matrix(name)->state_->update = update;
+    find_matrix(name)->state_->add_update = detail::add_update<B>;
     made().parameters.insert(made().parameters.end(), {update.down, update.up});
   }
   for (const auto& [name, trained] : adapter.rows) {

@@ -20,6 +20,7 @@ template <Backend B>
 struct LowRankUpdate {
   Parameter<B> down, up;
   double scale = 1;
+  double dropout = 0;  ///< of the inputs of `down`, in training
 
   Index rank() const { return down.shape()[0]; }
 };
@@ -125,9 +126,7 @@ class WeightMatrix {
       if (residual) y = op.add(std::move(y), std::move(residual));
     }
     if (const auto& patch = state_->patch) y = patch->to_product(std::move(y), x, own_rows(patch->ids));
-    if (!update()) return y;
-    const Tensor<B> narrow = op.multiply(op.linear(x, update()->down.value()), update()->scale);
-    return op.linear(narrow, update()->up.value(), std::move(y));
+    return update() ? state_->add_update(*update(), x, std::move(y)) : y;
   }
 
   /// The rows for ids [...], as [..., inputs].
@@ -184,6 +183,8 @@ class WeightMatrix {
     std::optional<LowRankUpdate<B>> update{};
     std::function<void(const Tensor<B>& x)> observer{};
     std::shared_ptr<const detail::RowPatch<B>> patch{};
+    // A pointer, so that a program without adapters does not compile dropout.
+    Tensor<B> (*add_update)(const LowRankUpdate<B>& update, const Tensor<B>& x, Tensor<B> y) = nullptr;
   };
 
   Tensor<B> own_rows(const Tensor<B>& ids) const {

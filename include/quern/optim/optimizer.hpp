@@ -44,6 +44,14 @@ using LastOf = std::tuple_element_t<sizeof...(Parts) - 1, std::tuple<Parts...>>;
 template <OptimizerPart... Parts>
 using BackendAmong = std::conditional_t<Backend<LastOf<Parts...>>, LastOf<Parts...>, Cpu>;
 
+/// Asserted for each part alone, since a compiler does not explain which requirement failed inside a fold.
+template <OptimizerPart Part, Backend B>
+constexpr bool require_rule() {
+  if constexpr (!std::same_as<Part, B>)
+    static_assert(UpdateRule<Part, B>, "Optimizer takes one or more update rules, and then optionally a backend");
+  return true;
+}
+
 }  // namespace detail
 
 // The default backend is not among the template arguments, so the namespace must tell instruction sets apart.
@@ -59,7 +67,8 @@ class Optimizer {
 
  private:
   using B = BackendType;
-  static_assert(((UpdateRule<Parts, B> || std::same_as<Parts, B>) && ...) && (UpdateRule<Parts, B> || ...),
+  static_assert((detail::require_rule<Parts, B>() && ...));
+  static_assert((UpdateRule<Parts, B> || ...),
                 "Optimizer takes one or more update rules, and then optionally a backend");
 
  public:

@@ -9,11 +9,14 @@
 #include <utility>
 #include <vector>
 
+#include "quern/tensor/kernels/axis.hpp"
 #include "quern/tensor/kernels/fused.hpp"
 #include "quern/tensor/kernels/int8.hpp"
 #include "quern/tensor/kernels/primitives.hpp"
 #include "quern/tensor/kernels/quantized.hpp"
+#include "quern/tensor/kernels/random.hpp"
 #include "quern/tensor/kernels/updates.hpp"
+#include "quern/tensor/random_state.hpp"
 
 namespace quern {
 
@@ -41,7 +44,9 @@ using FusedKernels =
                kernel::Attention, kernel::AttentionBackward, kernel::UpdateCache, kernel::LinearCrossEntropy,
                kernel::QuantizedMatmul, kernel::QuantizedMatmulBackward, kernel::GlobalNorm, kernel::AdamWUpdate,
                kernel::MuonUpdate, kernel::RoundToInt8, kernel::Int8Matmul, kernel::CrossEntropy, kernel::ExpandBlocks,
-               kernel::BlockMatmul>;
+               kernel::BlockMatmul, kernel::Activate, kernel::ActivateBackward, kernel::Softmax,
+               kernel::SoftmaxBackward, kernel::ArgSort, kernel::CumulativeSum, kernel::CausalConvolution,
+               kernel::CausalConvolutionBackward, kernel::RandomFill, kernel::Dropout, kernel::LinearLogProbabilities>;
 
 template <Kernel... First, Kernel... Rest>
 KernelList<First..., Rest...> joined(KernelList<First...>, KernelList<Rest...>);
@@ -73,20 +78,26 @@ class BackendBase {
   BackendBase& operator=(const BackendBase&) = delete;
 
   detail::TapeState& tape_state() { return tape_state_; }
+  detail::RandomState& random_state() { return random_state_; }
 
  protected:
   ~BackendBase() = default;
 
  private:
   detail::TapeState tape_state_;
+  detail::RandomState random_state_;
 };
 
 namespace detail {
 
-template <std::derived_from<BackendBase> B, Kernel... Kernels>
-constexpr bool runs_all(KernelList<Kernels...> /*list*/) {
-  return (Runs<B, Kernels> && ...);
-}
+/// Written out, so that the compiler names the one that is missing.
+template <class B>
+concept RunsPrimitives =
+    Runs<B, kernel::Fill> && Runs<B, kernel::Iota> && Runs<B, kernel::Unary> && Runs<B, kernel::Binary> &&
+    Runs<B, kernel::Compare> && Runs<B, kernel::Select> && Runs<B, kernel::Cast> && Runs<B, kernel::Bitcast> &&
+    Runs<B, kernel::Broadcast> && Runs<B, kernel::Transpose> && Runs<B, kernel::Reduce> && Runs<B, kernel::Gather> &&
+    Runs<B, kernel::ScatterAdd> && Runs<B, kernel::Slice> && Runs<B, kernel::UpdateSlice> && Runs<B, kernel::Concat> &&
+    Runs<B, kernel::Matmul>;
 
 }  // namespace detail
 
@@ -100,7 +111,7 @@ concept Backend = std::derived_from<B, BackendBase> &&
                     backend.write(array, source);
                     backend.read(array, target);
                     backend.end_step();
-                  } && detail::runs_all<B>(detail::Primitives{});
+                  } && detail::RunsPrimitives<B>;
 
 /// A backend that can work in memory that the caller owns.
 template <class B>
@@ -130,18 +141,33 @@ std::vector<KernelSupport> list_kernels() {
   return list(detail::Primitives{}, detail::FusedKernels{});
 }
 
-/// While it lives, the backend's ops leave nothing on the tape, so that evaluation keeps no activations.
-class [[nodiscard]] NoGradients {
+/// While it lives, dropout on the backend does nothing.
+class [[nodiscard]] EvaluationMode {
  public:
-  explicit NoGradients(BackendBase& backend)
-      : state_(backend.tape_state()), was_recording_(std::exchange(state_.recording, false)) {}
-  NoGradients(const NoGradients&) = delete;
-  NoGradients& operator=(const NoGradients&) = delete;
-  ~NoGradients() { state_.recording = was_recording_; }
+  explicit EvaluationMode(BackendBase& backend) : mode_(backend.random_state().is_training, false) {}
 
  private:
-  detail::TapeState& state_;
-  bool was_recording_;
+  detail::Replaced<bool> mode_;
+};
+
+/// While it lives, dropout is on again, as it is by default. The innermost guard decides.
+class [[nodiscard]] TrainingMode {
+ public:
+  explicit TrainingMode(BackendBase& backend) : mode_(backend.random_state().is_training, true) {}
+
+ private:
+  detail::Replaced<bool> mode_;
+};
+
+/// While it lives, the backend's ops leave nothing on the tape, so that evaluation keeps no activations. It is an
+/// EvaluationMode too.
+class [[nodiscard]] NoGradients {
+ public:
+  explicit NoGradients(BackendBase& backend) : recording_(backend.tape_state().recording, false), mode_(backend) {}
+
+ private:
+  detail::Replaced<bool> recording_;
+  EvaluationMode mode_;
 };
 
 }  // namespace quern

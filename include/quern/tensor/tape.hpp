@@ -75,8 +75,9 @@ class Tape {
     result.node_ = std::move(node);
   }
 
-  /// A count that is not negative marks `root` as a loss summed over that many items.
-  static void backward(const Tensor<B>& root, Tensor<B> seed, Index count = -1);
+  /// A count that is not negative marks `root` as a loss summed over that many items. A step reports the part of it
+  /// that is `reported`, or all.
+  static void backward(const Tensor<B>& root, Tensor<B> seed, Index count = -1, const Tensor<B>& reported = {});
 
   /// A backward pass inside a gradient rule, which counts as part of that rule.
   static void backward_within_rule(const Tensor<B>& root, Tensor<B> seed) {
@@ -142,14 +143,14 @@ class Tape {
 };
 
 template <Backend B>
-void Tape<B>::backward(const Tensor<B>& root, Tensor<B> seed, Index count) {
+void Tape<B>::backward(const Tensor<B>& root, Tensor<B> seed, Index count, const Tensor<B>& reported) {
   require(root.is_tracked(), "backward: ", root, " does not come from a tracked tensor or a trainable parameter, ",
           "or was computed under NoGradients");
   require(seed ? seed.shape() == root.shape() : root.size() == 1, "backward: ", root,
           " needs a seed of its own shape, or must have one element");
   const std::vector<std::shared_ptr<Node<B>>> nodes = reachable_from(root.node_);
   B& backend = root.backend();
-  const Pass<B> pass{++backend.tape_state().clock, root.detached(), count};
+  const Pass<B> pass{++backend.tape_state().clock, (reported ? reported : root).detached(), count};
   std::unordered_map<const Node<B>*, Index> awaited;  // for each leaf with a callback, the rules that have yet to add
   for (const auto& node : nodes) {
     if (node->op.empty() && count >= 0) node->passes.push_back(pass);

@@ -3,10 +3,12 @@
 
 #include <memory>
 #include <ostream>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "quern/tensor/backend.hpp"
+#include "quern/tensor/printing.hpp"
 
 namespace quern {
 
@@ -46,9 +48,14 @@ class Tensor {
   }
 
   /// The elements in row-major order, cast to T. This waits for the backend, as `item` does.
-  template <Element T = float>
+  template <HostElement T = float>
   std::vector<T> to_vector() const {
     return Op<B>(backend()).template download<T>(*this);
+  }
+
+  /// The values as nested lists. Of over `most` elements, only the edges are shown. `<<` prints the type and shape.
+  std::string to_string(Index most = 1000) const {
+    return detail::print_values(to_vector<double>(), shape(), dtype(), most);
   }
 
   /// The value of a tensor that has one element.

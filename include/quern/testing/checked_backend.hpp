@@ -11,6 +11,8 @@
 
 #include "quern/testing/any_backend.hpp"
 #include "quern/testing/bounds/arithmetic.hpp"
+#include "quern/testing/bounds/array_layers.hpp"
+#include "quern/testing/bounds/head.hpp"
 #include "quern/testing/bounds/int8.hpp"
 #include "quern/testing/bounds/layers.hpp"
 #include "quern/testing/bounds/updates.hpp"

@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "quern/core/compiled.hpp"
+#include "quern/testing/cases/array_layers.hpp"
 #include "quern/testing/cases/attention.hpp"
 #include "quern/testing/cases/conversions.hpp"
 #include "quern/testing/cases/elementwise.hpp"
@@ -37,10 +38,14 @@ namespace quern {
       for (const bool affine : {false, true}) add_quantized_cases(table, bits, group, affine);
     }
   }
-  for (const auto add :
-       {add_norm_cases, add_layer_norm_cases, add_rope_cases, add_swiglu_cases, add_gelu_cases, add_loss_cases}) {
+  for (const auto add : {add_norm_cases, add_layer_norm_cases, add_rope_cases, add_swiglu_cases, add_gelu_cases,
+                         add_loss_cases, add_activation_cases, add_softmax_cases, add_running_sum_cases,
+                         add_convolution_cases, add_dropout_cases, add_log_probability_cases}) {
     for (const DType dtype : float_types) add(table, dtype);
   }
+  for (const DType dtype : all_types) add_ordering_cases(table, dtype);
+  add_running_sum_cases(table, i32);
+  add_random_cases(table);
   add_block_cases(table);
   add_int8_cases(table);
   add_attention_cases(table);

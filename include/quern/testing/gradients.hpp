@@ -58,6 +58,8 @@ CheckResult check_gradients(const Function& function, std::vector<Tensor<B>> inp
   detail::require(any_tracked, "check_gradients: no input is tracked, so there is nothing to check");
   detail::require(options.directions > 0, "check_gradients: needs a direction or more, not ", options.directions);
 
+  detail::RandomState& draws = std::ranges::find_if(inputs, &Tensor<B>::is_tracked)->backend().random_state();
+  const detail::RandomState first_draws = draws;
   const Tensor<B> result = function(inputs);
   detail::require(result && result.dtype() == DType::f64, "check_gradients: the result must be f64, not ", result);
   const Op<B> op(result.backend());
@@ -81,6 +83,7 @@ CheckResult check_gradients(const Function& function, std::vector<Tensor<B>> inp
         for (std::size_t i = 0; i < moved.size(); ++i) moved[i] += step * direction[i];
         auto arguments = inputs;
         arguments[index] = op.upload(moved, inputs[index].shape());
+        const detail::Replaced replay(draws, first_draws);  // so that dropout keeps its mask
         return detail::Projection(op.template download<double>(function(arguments)), weights);
       };
       // A step near the cube root of the unit roundoff balances truncation against rounding. The truncation error is

@@ -29,7 +29,7 @@ Operands operands_of(K& work) {
 }
 
 template <OneOf<kernel::Unary, kernel::Cast, kernel::Bitcast, kernel::Broadcast, kernel::Transpose, kernel::Reduce,
-                kernel::Gelu>
+                kernel::Gelu, kernel::Activate, kernel::Softmax, kernel::ArgSort, kernel::CumulativeSum>
               K>
 Operands operands_of(K& work) {
   return {output("out", work.out), {"x", &work.x}};
@@ -98,7 +98,8 @@ inline Operands operands_of(kernel::LayerNormBackward& work) {
           {"addend", &work.addend}};
 }
 
-inline Operands operands_of(kernel::GeluBackward& work) {
+template <OneOf<kernel::GeluBackward, kernel::ActivateBackward> K>
+Operands operands_of(K& work) {
   return {output("x_gradient", work.x_gradient), {"gradient", &work.gradient}, {"x", &work.x}};
 }
 
@@ -145,6 +146,43 @@ inline Operands operands_of(kernel::LinearCrossEntropy& work) {
           {"x", &work.x},
           {"weight", &work.weight},
           {"labels", &work.labels}};
+}
+
+inline Operands operands_of(kernel::LinearLogProbabilities& work) {
+  return {output("out", work.out),
+          output("x_gradient", work.x_gradient),
+          output("weight_gradient", work.weight_gradient),
+          {"x", &work.x},
+          {"weight", &work.weight},
+          {"labels", &work.labels},
+          {"factors", &work.factors}};
+}
+
+inline Operands operands_of(kernel::SoftmaxBackward& work) {
+  return {output("x_gradient", work.x_gradient), {"gradient", &work.gradient}, {"y", &work.y}};
+}
+
+inline Operands operands_of(kernel::CausalConvolution& work) {
+  return {output("out", work.out),
+          {"x", &work.x},
+          {"weight", &work.weight},
+          {"bias", &work.bias},
+          {"positions", &work.positions}};
+}
+
+inline Operands operands_of(kernel::CausalConvolutionBackward& work) {
+  return {output("x_gradient", work.x_gradient),
+          output("weight_gradient", work.weight_gradient),
+          {"gradient", &work.gradient},
+          {"x", &work.x},
+          {"weight", &work.weight},
+          {"positions", &work.positions}};
+}
+
+inline Operands operands_of(kernel::RandomFill& work) { return {output("out", work.out), {"state", &work.state}}; }
+
+inline Operands operands_of(kernel::Dropout& work) {
+  return {output("out", work.out), {"x", &work.x}, {"state", &work.state}};
 }
 
 inline Operands with_weights(Operands operands, kernel::QuantizedWeights& weights) {

@@ -23,8 +23,8 @@ concept SavableOptimizer = requires(O& optimizer, const std::filesystem::path& p
   optimizer.load(path);
 };
 
-/// Makes a new folder, wholly or not at all. The record's step is taken from the optimizer. With a ShardedOptimizer
-/// every rank calls it, and rank 0 alone writes.
+/// Makes a new folder, wholly or not at all. The record's step and draws are taken from the optimizer. With a
+/// ShardedOptimizer every rank calls it, and rank 0 alone writes.
 template <SavableOptimizer O>
 void save_checkpoint(const std::filesystem::path& path, O& optimizer, CheckpointRecord record = {}) {
   if (detail::ranks_of(optimizer).rank() != 0) return optimizer.save({});
@@ -35,6 +35,8 @@ void save_checkpoint(const std::filesystem::path& path, O& optimizer, Checkpoint
     detail::add_tensor(weights, parameter.name(), parameter.master());
   weights.save(folder.temporary() / detail::checkpoint_weights_name);
   record.step = optimizer.steps();
+  if (!optimizer.parameters().empty())
+    record.random_draws = static_cast<Index>(optimizer.parameters()[0].backend().random_state().draws);
   detail::write_checkpoint_record(folder.temporary(), record);
   folder.commit();
 }
@@ -65,9 +67,9 @@ void restore_tensors(const std::filesystem::path& path, O& optimizer) {
 
 }  // namespace detail
 
-/// Puts the optimizer and its parameters back as they were, and returns the sampler's position. It refuses a checkpoint
-/// that is damaged, or has other tensors or fixed settings, and then changes nothing. With a ShardedOptimizer every
-/// rank calls it, and rank 0 alone reads.
+/// Puts the optimizer, its parameters and the random ops back as they were, and returns the sampler's position. It
+/// refuses a checkpoint that is damaged, or has other tensors or fixed settings, and then changes nothing. With a
+/// ShardedOptimizer every rank calls it, and rank 0 alone reads.
 template <SavableOptimizer O>
 Index load_checkpoint(const std::filesystem::path& path, O& optimizer, const Settings& fixed = {}) {
   auto& ranks = detail::ranks_of(optimizer);
@@ -77,6 +79,8 @@ Index load_checkpoint(const std::filesystem::path& path, O& optimizer, const Set
     detail::require_same_settings(path, record.settings.fixed, fixed);
   }
   detail::restore_tensors(path, optimizer);
+  const Index draws = gather_values(ranks, record.random_draws)[0];
+  if (!optimizer.parameters().empty()) optimizer.parameters()[0].backend().random_state().draws = draws;
   return gather_values(ranks, record.samples)[0];
 }
 

@@ -39,6 +39,7 @@ QUERN_INLINE void write_checkpoint_record(const std::filesystem::path& folder, c
             {"milestone", record.milestone},
             {"fixed", record.settings.fixed},
             {"adjustable", record.settings.adjustable}};
+  if (record.random_draws > 0) json["random_draws"] = record.random_draws;
   for (const char* name : checkpoint_tensor_files) {
     json["files"][name] = {{"bytes", InputFile(folder / name).size()},
                            {"xxh64", checksum_of_file(folder / name).text()}};
@@ -87,7 +88,8 @@ QUERN_INLINE void CheckpointFolder::read_fields() try {
   record_ = {stored_count(json_, "step"),
              stored_count(json_, "samples"),
              json_.at("milestone").get<bool>(),
-             {json_.at("fixed").get<Settings>(), json_.at("adjustable").get<Settings>()}};
+             {json_.at("fixed").get<Settings>(), json_.at("adjustable").get<Settings>()},
+             json_.contains("random_draws") ? stored_count(json_, "random_draws") : 0};
   for (const char* name : checkpoint_tensor_files) {
     const Json& file = json_.at("files").at(name);
     files_[name] = {stored_count(file, "bytes"), file.at("xxh64").get<std::string>()};
@@ -125,7 +127,7 @@ QUERN_INLINE std::string describe_checkpoint(const std::filesystem::path& path, 
     description["format"] = "checkpoint";
     return detail::print_json(description) + "\n";
   }
-  const auto& [step, samples, milestone, settings] = checkpoint.record();
+  const auto& [step, samples, milestone, settings, random_draws] = checkpoint.record();
   std::string text =
       detail::message(path.string(), ": a ", milestone ? "milestone " : "", "checkpoint after step ", step, " and ",
                       samples, " sequences; ", detail::format_quantity(bytes, "B"), ", which match their checksums\n");

@@ -37,6 +37,7 @@ struct CheckpointRecord {
   Index samples = 0;       ///< the sampler's position
   bool milestone = false;  ///< It is never removed.
   CheckpointSettings settings{};
+  Index random_draws = 0;  ///< the backend's position in its random stream
 };
 
 namespace detail {

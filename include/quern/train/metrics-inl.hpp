@@ -22,14 +22,17 @@ QUERN_INLINE std::string to_json_line(const StepMetrics& metrics) {
     char* end = std::to_chars(digits.data(), digits.data() + digits.size(), static_cast<float>(value)).ptr;
     return std::isfinite(value) ? std::string(digits.data(), end) : "null";
   };
-  return detail::message("{\"step\": ", metrics.step, ", \"loss\": ", number(metrics.loss),
-                         ", \"grad_norm\": ", number(metrics.grad_norm), ", \"tokens\": ", metrics.tokens,
-                         ", \"seconds\": ", number(metrics.seconds), ", \"lr_scale\": ", number(metrics.lr_scale),
-                         metrics.lr ? ", \"lr\": " + number(*metrics.lr) : "",
-                         metrics.skipped ? ", \"skipped\": true" : "",
-                         metrics.val_loss ? ", \"val_loss\": " + number(*metrics.val_loss) : "",
-                         metrics.initial_val_loss ? ", \"initial_val_loss\": " + number(*metrics.initial_val_loss) : "",
-                         ", \"version\": ", detail::metrics_version, "}\n");
+  std::string terms;
+  for (const auto& [name, value] : metrics.terms)
+    terms += (terms.empty() ? "" : ", ") + detail::print_json(name) + ": " + number(value);
+  return detail::message(
+      "{\"step\": ", metrics.step, ", \"loss\": ", number(metrics.loss), ", \"grad_norm\": ", number(metrics.grad_norm),
+      ", \"tokens\": ", metrics.tokens, ", \"seconds\": ", number(metrics.seconds),
+      ", \"lr_scale\": ", number(metrics.lr_scale), metrics.lr ? ", \"lr\": " + number(*metrics.lr) : "",
+      metrics.skipped ? ", \"skipped\": true" : "",
+      metrics.val_loss ? ", \"val_loss\": " + number(*metrics.val_loss) : "",
+      metrics.initial_val_loss ? ", \"initial_val_loss\": " + number(*metrics.initial_val_loss) : "",
+      terms.empty() ? "" : ", \"terms\": {" + terms + "}", ", \"version\": ", detail::metrics_version, "}\n");
 }
 
 namespace detail {
@@ -68,6 +71,9 @@ QUERN_INLINE std::vector<StepMetrics> read_metrics(std::string_view text, Index 
                    .val_loss = number("val_loss"),
                    .initial_val_loss = number("initial_val_loss"),
                    .lr = number("lr")});
+    if (!line.contains("terms") || !line["terms"].is_object()) return;
+    for (const auto& [name, value] : line["terms"].items())
+      all.back().terms[name] = value.is_number() ? value.get<double>() : nan;
   });
   return all;
 }

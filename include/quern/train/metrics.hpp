@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -27,6 +28,7 @@ struct StepMetrics {
   std::optional<double> lr{};                ///< as in StepResult
   /// The loss is finite, but far above both the first step's and that of a uniform guess. Training goes on.
   bool diverging = false;
+  std::map<std::string, double> terms{};  ///< the Loss's extra terms, for a token and unweighted
 };
 
 /// One JSON object on one line. A number that is not finite is null, since JSON has no word for it.

@@ -16,6 +16,7 @@
 #include "quern/train/evaluate.hpp"
 #include "quern/train/loss_monitor.hpp"
 #include "quern/train/metrics.hpp"
+#include "quern/train/step_terms.hpp"
 
 namespace quern {
 
@@ -30,7 +31,7 @@ struct TrainOptions {
   Index steps = 0;         ///< the optimizer's count of steps at which to end; must be given
   Index batch_size = 8;    ///< sequences a step, over all ranks
   Index micro_batch = 0;   ///< sequences a forward pass, which bounds the memory; 0 for all of this rank's
-  std::uint64_t seed = 0;  ///< of the order of the data
+  std::uint64_t seed = 0;  ///< of the order of the data, and of dropout
   bool prefetch = false;   ///< reads batches ahead on a thread of its own, for data on slow storage
   std::optional<AnySampleSource> validation{};
   Index eval_every = 0;              ///< steps between evaluations, or 0 for none but the one after the last step
@@ -99,15 +100,23 @@ std::string divergence_advice(const M& model, bool has_updated) {
 
 /// One step on `parts` micro-batches, which `next_batch` makes.
 template <Model M, OptimizerFor<BackendOf<M>> O, std::invocable NextBatch>
-StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch& next_batch, bool& is_updating) {
+StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch& next_batch, std::uint64_t seed,
+                      bool& is_updating) {
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
+  auto& ranks = ranks_of(optimizer);
+  StepTerms<BackendOf<M>> terms;
   for (Index part = 1; part <= parts; ++part) {
+    // The stream follows from the step alone, so a resumed run draws the same numbers.
+    const Random stream = Random(~seed).fork(optimizer.steps()).fork((part - 1) * ranks.size() + ranks.rank());
+    const Replaced random(model.backend().random_state(),
+                          RandomState{stream, 0, model.backend().random_state().is_training});
     const auto loss = model.loss(next_batch());
     if constexpr (requires { optimizer.overlap_next_backward(); }) {
       if (part == parts) optimizer.overlap_next_backward();
     }
     loss.backward();
+    terms.add(loss);
     if (part < parts) model.backend().end_step();  // A traced program does not grow with the micro-batches.
   }
   is_updating = true;
@@ -120,7 +129,8 @@ StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch
           .seconds = std::chrono::duration<double>(Clock::now() - start).count(),
           .lr_scale = result.lr_scale,
           .skipped = result.applied.item() == 0,
-          .lr = result.lr};
+          .lr = result.lr,
+          .terms = terms.means(ranks, result.tokens)};
 }
 
 /// What `train` does. If it throws, `is_updating` tells whether the weights may be half way through a step.
@@ -167,7 +177,7 @@ StepMetrics train_loop(const M& model, O& optimizer, const Source& source, const
   for (Index skipped = 0; metrics.step < options.steps;) {
     if (on_any_rank(ranks, options.should_stop && options.should_stop())) break;
     const std::optional<double> initial_val_loss = validate(options.evaluate_first && metrics.step == 0);
-    metrics = take_step(model, optimizer, parts, next_batch, is_updating);
+    metrics = take_step(model, optimizer, parts, next_batch, options.seed, is_updating);
     metrics.initial_val_loss = initial_val_loss;
     try {
       metrics.val_loss = validate(metrics.step == options.steps || is_due(metrics.step, options.eval_every));

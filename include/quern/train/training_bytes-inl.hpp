@@ -85,18 +85,15 @@ QUERN_INLINE double training_bytes(const DecoderConfig& sizes, const TrainingByt
 
   const double stored = tokens * layers * (options.recompute ? width * element : kept);
   const double in_layer = tokens * ((options.recompute ? kept : 0) + 4 * counts.passing);
-  // The head scores a chunk of rows at a time. A quantized or capped one is composed of ops, and so holds several
-  // smaller chunks.
+  // The head scores a chunk of rows at a time. A quantized or adapted one is composed of ops, and so holds several
+  // smaller chunks, as does one with a cap in int8.
   const auto vocab = static_cast<double>(config.vocab);
   const auto chunk = [&](double numbers, double least) {
     return std::min(tokens, std::clamp(numbers / vocab, least, 512.0));
   };
-  const double in_head = counts.has_cap ? 4 * vocab * 4 * chunk(0x1p23, 64)
-                         : int8
-                             ? (4 + (lora ? 1 : 2) * code) * vocab * chunk(0x1p24, 256)
-                             : 4 * vocab *
-                                   (lora && (options.bits > 0 || !options.lora.tokens.empty()) ? 3 * chunk(0x1p23, 64)
-                                                                                               : chunk(0x1p24, 256));
+  const bool is_composed = int8 ? counts.has_cap : lora && (options.bits > 0 || !options.lora.tokens.empty());
+  const double logit_bytes = is_composed ? (counts.has_cap ? 16 : 12) : 4 + (int8 ? (lora ? 1 : 2) * code : 0);
+  const double in_head = logit_bytes * vocab * (is_composed ? chunk(0x1p23, 64) : chunk(0x1p24, 256));
   const double forward = stored + std::max(in_layer, in_head) + (lora ? 0 : 4 * counts.head);
   // In a single pass, gradients take the place of activations as those are freed.
   const double passes = options.accumulates ? forward + 4 * trained : std::max(forward, 4 * trained);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "quern/backend/cpu/isa.hpp"
+#include "quern/backend/cpu/read_ahead.hpp"
 #include "quern/backend/host/memory_pool.hpp"
 #include "quern/core/thread_pool.hpp"
 
@@ -15,6 +16,7 @@ struct Context {
   ThreadPool threads;
   MemoryPool& memory;
   std::shared_ptr<HostBuffer> packing{};  // The matrix product's panels, which stay so that they stay in the cache.
+  ReadAhead read_ahead{};
 
   /// An uninitialised array from the pool.
   Array temporary(DType dtype, const Shape& shape) {

@@ -32,6 +32,7 @@ Cost cost_of(const K& work) {
   Cost cost;
   if constexpr (requires { work.out; }) cost.bytes += bytes_in(work.out);
   if constexpr (requires { work.x; }) cost.bytes += bytes_in(work.x);
+  if constexpr (requires { work.y; }) cost.bytes += bytes_in(work.y);
   if constexpr (requires { work.a; }) cost.bytes += bytes_in(work.a, work.b);
   if constexpr (requires { work.gate; }) cost.bytes += bytes_in(work.gate, work.up);
   if constexpr (requires { work.condition; }) cost.bytes += bytes_in(work.condition);
@@ -105,6 +106,11 @@ inline Cost cost_of(const kernel::LinearCrossEntropy& work) {
   const int products = 1 + (work.x_gradient ? 1 : 0) + (work.weight_gradient ? 1 : 0);
   return {bytes_in(work.x, work.weight, work.x_gradient, work.weight_gradient),
           products * product_flops(work.weight.size(), scored)};
+}
+
+inline Cost cost_of(const kernel::LinearLogProbabilities& work) {
+  return cost_of(
+      kernel::LinearCrossEntropy{{}, work.x_gradient, work.weight_gradient, work.x, work.weight, work.labels});
 }
 
 inline Cost cost_of(const kernel::GlobalNorm& work) {

@@ -5,8 +5,10 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 #include <vector>
 
+#include "quern/backend/cpu/array/drivers.hpp"
 #include "quern/backend/cpu/floats.hpp"
 #include "quern/backend/cpu/packed/tiles.hpp"
 #include "quern/backend/cpu/softmax.hpp"
@@ -77,7 +79,10 @@ class Head {
   Index vocab_, width_;
 };
 
-inline void execute(Context& context, const kernel::LinearCrossEntropy& work) {
+/// Makes the logits of the labelled rows, and then the gradients. Between the two, score(row, logits, factor) replaces
+/// a row's logits with their gradient over a factor, which it sets.
+inline void score_head(Context& context, const kernel::LinearCrossEntropy& work,
+                       arrays::Callback<Index, float*, float*> score) {
   const Head head(context, work.weight);
   const WideOutput x_gradient(context, work.x_gradient);
   const auto* labels = host_data<std::int32_t>(work.labels);
@@ -101,8 +106,7 @@ inline void execute(Context& context, const kernel::LinearCrossEntropy& work) {
   float* logits = logit_memory[0];
   float* inputs = row_memory[0];
   float* pulled = row_memory[1];
-  std::vector<double> losses(scored.size());
-  std::vector<float> inverse_totals(capacity);
+  std::vector<float> factors(capacity);
 
   const Index chunks = std::max<Index>(ceil_div(std::ssize(scored), most_rows), 1);
   for (Index chunk = 0; chunk < chunks; ++chunk) {
@@ -116,13 +120,11 @@ inline void execute(Context& context, const kernel::LinearCrossEntropy& work) {
     for_each_row(width, [&](Index i, Index row) { load_floats(work.x, row * width, width, inputs + i * width); });
     head.multiply_rows({inputs, width}, count, true, {logits, stride});
 
-    // A row's total is divided out of the much narrower operands, unless they would then be rounded a second time.
+    // A row's factor goes into the much narrower operands, unless they would then be rounded a second time.
     for_each_row(vocab, [&](Index i, Index row) {
-      const RowLoss result = score_row(logits + i * stride, vocab, labels[row]);
-      losses[part.first + i] = result.loss;
-      inverse_totals[i] = head.rounds() ? 1 : 1 / result.total;
-      if (head.rounds()) scale_run(logits + i * stride, vocab, 1 / result.total);
-      scale_run(inputs + i * width, width, inverse_totals[i]);
+      score(row, logits + i * stride, &factors[i]);
+      if (head.rounds()) scale_run(logits + i * stride, vocab, std::exchange(factors[i], 1.0F));
+      scale_run(inputs + i * width, width, factors[i]);
     });
 
     const MatrixView errors{logits, stride};
@@ -130,15 +132,24 @@ inline void execute(Context& context, const kernel::LinearCrossEntropy& work) {
       head.multiply_rows(errors, count, false, {pulled, width});
       for_each_row(width, [&](Index i, Index row) {
         for_each_vector(width, [&](auto vector) {
-          vector.store(x_gradient.data() + row * width, vector.load(pulled + i * width) * inverse_totals[i]);
+          vector.store(x_gradient.data() + row * width, vector.load(pulled + i * width) * factors[i]);
         });
       });
     }
     if (work.weight_gradient) head.add_gradient(errors, {inputs, width}, count, to_weight);
     to_weight = to_weight.accumulating();
   }
-  *host_data<float>(work.loss) = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0));
   x_gradient.finish();
+}
+
+inline void execute(Context& context, const kernel::LinearCrossEntropy& work) {
+  std::vector<double> losses(work.labels.size());
+  score_head(context, work, [&](Index row, float* logits, float* factor) {
+    const RowLoss result = score_row(logits, work.weight.shape[0], host_data<std::int32_t>(work.labels)[row]);
+    losses[row] = result.loss;
+    *factor = 1 / result.total;
+  });
+  *host_data<float>(work.loss) = static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0));
 }
 
 }  // namespace QUERN_CPU_NAMESPACE

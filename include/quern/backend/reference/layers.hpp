@@ -165,32 +165,50 @@ inline void execute(const kernel::CrossEntropy& work) {
   }
 }
 
-inline void execute(const kernel::LinearCrossEntropy& work) {
+inline double head_score(const kernel::LinearLogProbabilities& work, double logit) {
+  return (work.cap > 0 ? work.cap * std::tanh(logit / work.cap) : logit) / work.temperature;
+}
+
+/// Stores the gradients, for the factors times `sign`, and returns the rows' log-probabilities.
+inline std::vector<double> score_head(const kernel::LinearLogProbabilities& work, double sign) {
   const Index vocab = work.weight.shape[0];
   const Index width = work.weight.shape[1];
   const auto x = load_all(work.x);
   const auto weight = load_all(work.weight);
-  std::vector<double> x_gradient(x.size());
-  std::vector<double> weight_gradient(weight.size());
-  double loss = 0;
+  std::vector<double> results(work.labels.size()), x_gradient(x.size()), weight_gradient(weight.size());
   for (Index row = 0; row < work.labels.size(); ++row) {
     const Index label = load_integer(work.labels, row);
     if (label < 0) continue;
-    std::vector<double> scores(vocab);
-    for (Index id = 0; id < vocab; ++id) scores[id] = dot(x.data() + row * width, weight.data() + id * width, width);
-    loss -= label < vocab ? scores[label] : std::numeric_limits<double>::quiet_NaN();
-    loss += softmax(scores);
+    std::vector<double> logits(vocab), scores(vocab);
     for (Index id = 0; id < vocab; ++id) {
-      const double error = scores[id] - (id == label ? 1 : 0);
+      logits[id] = dot(x.data() + row * width, weight.data() + id * width, width);
+      scores[id] = head_score(work, logits[id]);
+    }
+    results[row] = label < vocab ? scores[label] : std::numeric_limits<double>::quiet_NaN();
+    results[row] -= softmax(scores);
+    const double factor = sign * (work.factors ? load(work.factors, row) : 1) / work.temperature;
+    for (Index id = 0; id < vocab; ++id) {
+      const double slope = work.cap > 0 ? 1 - std::pow(std::tanh(logits[id] / work.cap), 2) : 1;
+      const double error = factor * slope * ((id == label ? 1 : 0) - scores[id]);
       for (Index i = 0; i < width; ++i) {
         x_gradient[row * width + i] += error * weight[id * width + i];
         weight_gradient[id * width + i] += error * x[row * width + i];
       }
     }
   }
-  store(work.loss, 0, loss);
   store_all(work.x_gradient, x_gradient);
   store_all(work.weight_gradient, weight_gradient);
+  return results;
+}
+
+inline void execute(const kernel::LinearLogProbabilities& work) { store_all(work.out, score_head(work, 1)); }
+
+inline void execute(const kernel::LinearCrossEntropy& work) {
+  double loss = 0;
+  for (const double result :
+       score_head({{}, work.x_gradient, work.weight_gradient, work.x, work.weight, work.labels}, -1))
+    loss -= result;
+  store(work.loss, 0, loss);
 }
 
 }  // namespace quern::detail::reference

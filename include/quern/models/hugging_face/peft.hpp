@@ -62,7 +62,7 @@ void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder
               {"base_model_name_or_path", base_model.empty() ? Json() : Json(base_model)},
               {"r", first.rank()},
               {"lora_alpha", detail::peft_alpha(first.scale, first.rank())},
-              {"lora_dropout", 0.0},
+              {"lora_dropout", first.dropout},
               {"bias", "none"},
               {"inference_mode", true},
               {"fan_in_fan_out", adapter.updates.rbegin()->first.starts_with("transformer.h.")}};

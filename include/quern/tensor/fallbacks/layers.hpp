@@ -1,4 +1,4 @@
-// Roll and the fused layers other than attention, composed of primitives.
+// Roll and the fused layers other than attention and the head, composed of primitives.
 #pragma once
 
 #include <algorithm>
@@ -115,48 +115,6 @@ void fallback(const Op<B>& op, const GeluBackward& work) {
   const Tensor<B> sigmoid = op.sigmoid(x * (bend + Gelu::slope));
   const Tensor<B> derivative = sigmoid + sigmoid * (1 - sigmoid) * x * (3 * bend + Gelu::slope);
   detail::store(op, work.x_gradient, detail::widened(op, work.gradient) * derivative);
-}
-
-template <Backend B>
-void fallback(const Op<B>& op, const CrossEntropy& work) {
-  const Tensor<B> logits = detail::tensor_of(op, work.logits);
-  const Tensor<B> labels = op.reshape(detail::tensor_of(op, work.labels), {logits.shape()[0], 1});
-  const Tensor<B> scored = op.greater_equal(labels, 0);
-  const Tensor<B> log_probabilities = logits - detail::log_sum_exp(op, logits);
-  const Tensor<B> truth = op.cast(op.equal(op.iota({1, logits.shape()[1]}, 1), labels), logits.dtype());
-  detail::store(op, work.losses, op.select(scored, op.negate(op.take_along_axis(log_probabilities, labels, 1)), 0));
-  detail::store(op, work.logits, op.select(scored, op.exp(log_probabilities) - truth, 0));
-}
-
-template <Backend B>
-void fallback(const Op<B>& op, const LinearCrossEntropy& work) {
-  const Tensor<B> weight = detail::widened(op, work.weight);
-  const Index rows = work.x.shape[0];
-  const Index vocab = weight.shape()[0];
-  const Index chunk = std::max<Index>((Index{1} << 24) / vocab, 1);  // bounds the logits that exist at once
-  Tensor<B> loss = op.zeros({}, weight.dtype());
-  Tensor<B> weight_gradient = work.weight_gradient ? op.zeros(weight.shape(), weight.dtype()) : Tensor<B>();
-  std::vector<Tensor<B>> x_gradients;
-  for (Index first = 0; first < rows; first += chunk) {
-    const Index count = std::min(chunk, rows - first);
-    const Tensor<B> labels = op.reshape(op.slice(detail::tensor_of(op, work.labels), 0, first, count), {count, 1});
-    const Tensor<B> scored = op.greater_equal(labels, 0);
-    const Tensor<B> x =
-        op.select(scored, op.cast(op.slice(detail::tensor_of(op, work.x), 0, first, count), weight.dtype()), 0);
-    const Tensor<B> logits = op.matmul(x, weight, {.transpose_b = true});
-    const Tensor<B> log_probabilities = logits - detail::log_sum_exp(op, logits);
-    loss = loss - op.sum(op.select(scored, op.take_along_axis(log_probabilities, labels, 1), 0));
-    if (!work.x_gradient && !work.weight_gradient) continue;
-
-    const Tensor<B> truth = op.cast(op.equal(op.iota({1, vocab}, 1), labels), weight.dtype());
-    const Tensor<B> errors = op.select(scored, op.exp(log_probabilities) - truth, 0);
-    if (work.x_gradient) x_gradients.push_back(op.matmul(errors, weight));
-    if (weight_gradient)
-      weight_gradient = op.matmul(errors, x, {.transpose_a = true, .addend = std::move(weight_gradient)});
-  }
-  detail::store(op, work.loss, loss);
-  if (!x_gradients.empty()) detail::store(op, work.x_gradient, op.concat(x_gradients, 0));
-  if (weight_gradient) detail::store(op, work.weight_gradient, weight_gradient);
 }
 
 }  // namespace quern::kernel

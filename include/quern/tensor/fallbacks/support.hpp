@@ -2,6 +2,9 @@
 // since an output may be the buffer of an input.
 #pragma once
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "quern/tensor/ops/interface.hpp"
 
 namespace quern::detail {
@@ -22,6 +25,15 @@ Tensor<B> widened(const Op<B>& op, const Array& array) {
 template <Backend B>
 void store(const Op<B>& op, const Array& out, const Tensor<B>& result) {
   op.run(kernel::Cast{out, op.input("fallback", op.reshape(result, out.shape))});
+}
+
+/// x moved so many places toward the end of an axis, or toward its start if that is negative, with zeros moving in.
+template <Backend B>
+Tensor<B> delayed(const Op<B>& op, const Tensor<B>& x, int axis, Index places) {
+  if (places == 0) return x;
+  const Index extent = x.shape()[axis], gap = std::min(std::abs(places), extent);
+  const Tensor<B> kept = op.slice(x, axis, places > 0 ? 0 : gap, extent - gap);
+  return places > 0 ? op.pad(kept, axis, gap, 0) : op.pad(kept, axis, 0, gap);
 }
 
 inline constexpr ReduceOptions along_rows{.axis = -1, .keep_axis = true};

@@ -3,6 +3,7 @@
 // With 16-bit operands, a factor of a matrix product, such as attention's weights, may be rounded to their type first.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 #include "quern/tensor/array.hpp"
@@ -83,6 +84,41 @@ struct GeluBackward {
   Array x_gradient{}, gradient{}, x{};
 };
 
+/// An activation function. NaN gives NaN. `out` may be `x`.
+struct Activate {
+  static constexpr std::string_view name = "activate";
+  enum class Kind : std::uint8_t {
+    relu,  // The gradient is 0 at 0.
+    relu_squared,
+    silu,         // x sigmoid(x)
+    softplus,     // log(1 + exp(x))
+    log_sigmoid,  // -softplus(-x)
+    gelu_exact    // x (1 + erf(x / sqrt(2))) / 2
+  };
+  Kind kind{};
+  Array out{}, x{};
+};
+
+/// `x_gradient` may be the buffer of `x`.
+struct ActivateBackward {
+  static constexpr std::string_view name = "activate_backward";
+  Activate::Kind kind{};
+  Array x_gradient{}, gradient{}, x{};
+};
+
+/// out[b, t, c] = bias[c] + the sum of weight[c, taps - 1 - d] x[b, t - d, c] over the distances d up to t and, if the
+/// i32 positions [batch, length] are given, up to max(positions[b, t], 0). The bias is optional too.
+struct CausalConvolution {
+  static constexpr std::string_view name = "causal_convolution";
+  Array out{}, x{}, weight{}, bias{}, positions{};
+};
+
+/// Both gradients are optional, and the weight's is wide.
+struct CausalConvolutionBackward {
+  static constexpr std::string_view name = "causal_convolution_backward";
+  Array x_gradient{}, weight_gradient{}, gradient{}, x{}, weight{}, positions{};
+};
+
 /// Which keys a query sees. Query row t of a sequence with n tokens is at position p = t or, if `cached`, at
 /// n - rows + t. A row with p outside [0, n) is padding: it sees nothing, and gives and gets zeros. Any other sees the
 /// keys at positions up to p that are inside both its window and its document. Position k is in row k mod capacity of
@@ -127,6 +163,15 @@ struct UpdateCache {
 struct LinearCrossEntropy {
   static constexpr std::string_view name = "linear_cross_entropy";
   Array loss{}, x_gradient{}, weight_gradient{}, x{}, weight{}, labels{};
+};
+
+/// The log-probability of each row's label, wide [rows], with the operands and labels of LinearCrossEntropy. A `cap`
+/// above 0 first turns each logit into cap tanh(logit / cap), and then all are divided by the temperature. A negative
+/// label gives 0. The optional gradients are those of the sum of `out` times the optional wide `factors` [rows].
+struct LinearLogProbabilities {
+  static constexpr std::string_view name = "linear_log_probabilities";
+  Array out{}, x_gradient{}, weight_gradient{}, x{}, weight{}, labels{}, factors{};
+  double temperature = 1, cap = 0;
 };
 
 /// Gives each row's cross-entropy in `losses` [rows], and replaces its `logits` [rows, vocab] with their gradient,

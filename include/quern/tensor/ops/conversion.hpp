@@ -6,15 +6,15 @@
 namespace quern {
 namespace detail {
 
-inline Shape bitcast_shape(const Array& x, DType dtype) {
-  require(x.dtype != DType::boolean && dtype != DType::boolean, "bitcast: ", x, " to ", dtype,
+inline Shape bitcast_shape(const Shape& shape, DType from, DType to) {
+  require(from != DType::boolean && to != DType::boolean, "bitcast: ", from, shape, " to ", to,
           ": booleans have no bits to read; use cast");
-  if (bits_of(x.dtype) == bits_of(dtype)) return x.shape;
-  require(x.shape.rank() >= 2, "bitcast: ", x, " to ", dtype, " changes the width, which needs two axes or more");
-  const Index bits = x.shape[-2] * bits_of(x.dtype);
-  require(bits % bits_of(dtype) == 0, "bitcast: ", x, " to ", dtype,
-          " needs the second-last extent to be a multiple of ", bits_of(dtype) / bits_of(x.dtype));
-  return x.shape.with(-2, bits / bits_of(dtype));
+  if (bits_of(from) == bits_of(to)) return shape;
+  require(shape.rank() >= 2, "bitcast: ", from, shape, " to ", to, " changes the width, which needs two axes or more");
+  const Index bits = shape[-2] * bits_of(from);
+  require(bits % bits_of(to) == 0, "bitcast: ", from, shape, " to ", to,
+          " needs the second-last extent to be a multiple of ", bits_of(to) / bits_of(from));
+  return shape.with(-2, bits / bits_of(to));
 }
 
 }  // namespace detail
@@ -39,7 +39,7 @@ Tensor<B> Op<B>::quantize(const Tensor& x, Rounding rounding) const {
 template <Backend B>
 Tensor<B> Op<B>::bitcast(const Tensor& x, DType dtype) const {
   check("bitcast", x);
-  Tensor out = empty(detail::bitcast_shape(x.array_, dtype), dtype);
+  Tensor out = empty(detail::bitcast_shape(x.shape(), x.dtype(), dtype), dtype);
   run(kernel::Bitcast{out.array_, input("bitcast", x)});
   return out;
 }
@@ -47,7 +47,7 @@ Tensor<B> Op<B>::bitcast(const Tensor& x, DType dtype) const {
 template <Backend B>
 BitcastView<B> Op<B>::bitcast_view(const Tensor& x, DType dtype) const {
   check("bitcast", x);
-  detail::bitcast_shape(x.array_, dtype);
+  detail::bitcast_shape(x.shape(), x.dtype(), dtype);
   return {x.detached(), dtype};
 }
 

@@ -1,4 +1,4 @@
-// Op's elementwise members, with their gradient rules, and the arithmetic operators of tensors.
+// Op's elementwise members, with their gradient rules.
 #pragma once
 
 #include <limits>
@@ -6,62 +6,10 @@
 #include <utility>
 
 #include "quern/tensor/ops/interface.hpp"
+#include "quern/tensor/ops/operators.hpp"
 #include "quern/tensor/ops/shapes.hpp"
 
 namespace quern {
-namespace detail {
-
-template <class T>
-inline constexpr bool is_tensor = false;
-template <Backend B>
-inline constexpr bool is_tensor<Tensor<B>> = true;
-
-/// Two tensors, or a tensor and a number.
-template <class L, class R>
-concept ArithmeticPair =
-    (is_tensor<L> && (std::same_as<L, R> || std::is_arithmetic_v<R>)) || (std::is_arithmetic_v<L> && is_tensor<R>);
-
-template <class L, ArithmeticPair<L> R>
-auto op_of(const L& left, const R& right) {
-  if constexpr (is_tensor<L>) {
-    return Op(left.backend());
-  } else {
-    return Op(right.backend());
-  }
-}
-
-}  // namespace detail
-
-template <class L, detail::ArithmeticPair<L> R>
-auto operator+(L left, R right) {
-  const auto op = detail::op_of(left, right);
-  return op.add(std::move(left), std::move(right));
-}
-
-template <class L, detail::ArithmeticPair<L> R>
-auto operator-(L left, R right) {
-  const auto op = detail::op_of(left, right);
-  return op.subtract(std::move(left), std::move(right));
-}
-
-template <class L, detail::ArithmeticPair<L> R>
-auto operator*(L left, R right) {
-  const auto op = detail::op_of(left, right);
-  return op.multiply(std::move(left), std::move(right));
-}
-
-template <class L, detail::ArithmeticPair<L> R>
-auto operator/(L left, R right) {
-  const auto op = detail::op_of(left, right);
-  return op.divide(std::move(left), std::move(right));
-}
-
-template <Backend B>
-Tensor<B> operator-(Tensor<B> x) {
-  const Op<B> op(x.backend());
-  return op.negate(std::move(x));
-}
-
 namespace detail {
 
 constexpr bool accepts(kernel::Unary::Kind kind, DType dtype) {
@@ -214,6 +162,7 @@ Tensor<B> Op<B>::logical(std::string_view name, BinaryKind kind, const Tensor& a
 template <Backend B>
 Tensor<B> Op<B>::select(const Tensor& condition, Operand if_true, Operand if_false) const {
   check("select", condition);
+  if (if_true.constant && if_false.constant) if_true = full({}, *if_true.constant);
   const auto shape = detail::common_shape(condition.shape(), pair_up("select", if_true, if_false));
   const Tensor& a = if_true.tensor;
   const Tensor& b = if_false.tensor;

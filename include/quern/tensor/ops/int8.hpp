@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "quern/tensor/ops/head.hpp"
 #include "quern/tensor/ops/quantized.hpp"
 
 namespace quern {

@@ -4,7 +4,9 @@
 #include <array>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <ranges>
 #include <span>
 #include <string_view>
@@ -15,6 +17,9 @@
 #include "quern/tensor/tape.hpp"
 
 namespace quern {
+
+template <Backend B>
+struct BlockKernel;
 
 /// Elements that lie side by side in the host's memory: a vector, an array or a span.
 template <class R>
@@ -43,12 +48,16 @@ class Op {
   /// A copy of row-major values.
   template <ElementRange Values>
   Tensor upload(const Values& values, const Shape& shape) const;
-  template <Element T>
+  /// 64-bit ids as i32. One that does not fit is an error.
+  template <std::ranges::contiguous_range Ids>
+    requires WideId<std::ranges::range_value_t<Ids>>
+  Tensor upload(const Ids& ids, const Shape& shape) const;
+  template <HostElement T>
   Tensor upload(std::initializer_list<T> values, const Shape& shape) const {
     return upload(std::span(values.begin(), values.size()), shape);
   }
   Tensor upload_bytes(std::span<const std::byte> bytes, const Shape& shape, DType dtype) const;
-  template <Element T>
+  template <HostElement T>
   std::vector<T> download(const Tensor& x) const;
   std::vector<std::byte> download_bytes(const Tensor& x) const;
   /// A tensor in the caller's memory, which must outlive it. It is read-only if the elements are const.
@@ -61,6 +70,28 @@ class Op {
   template <detail::OneOf<std::byte, const std::byte> Byte>
   Tensor borrow_bytes(std::span<Byte> bytes, const Shape& shape, DType dtype) const
     requires BorrowingBackend<B>;
+
+  // Random tensors. Each call takes the next draw of the backend's stream, and is the same on every backend.
+
+  /// Starts the stream again. The streams of one seed are independent. `train` has its own, for each micro-batch.
+  void seed(std::uint64_t seed, std::uint64_t stream = 0) const;
+  Tensor random_bits(const Shape& shape) const { return random("random_bits", RandomKind::bits, shape, DType::u32); }
+  /// f32 on [0, 1).
+  Tensor random_uniform(const Shape& shape) const {
+    return random("random_uniform", RandomKind::uniform, shape, DType::f32);
+  }
+  /// f32 with mean 0 and variance 1.
+  Tensor random_normal(const Shape& shape) const {
+    return random("random_normal", RandomKind::normal, shape, DType::f32);
+  }
+  /// Booleans that are true with this probability.
+  Tensor random_bernoulli(const Shape& shape, double probability) const {
+    return random("random_bernoulli", RandomKind::bernoulli, shape, DType::boolean, probability);
+  }
+  /// False under EvaluationMode or NoGradients.
+  bool is_training() const { return backend_->random_state().is_training; }
+  /// In training, sets each element to 0 with probability `rate`, and divides the others by 1 - rate. Otherwise x.
+  Tensor dropout(Tensor x, double rate) const;
 
   // Changing a tensor. The tape does not follow these.
 
@@ -131,7 +162,19 @@ class Op {
     return logical("logical_xor", BinaryKind::bit_xor, a, b);
   }
   Tensor logical_not(const Tensor& x) const { return bit_not(as("logical_not", x, DType::boolean)); }
+  /// Two constants give f32.
   Tensor select(const Tensor& condition, Operand if_true, Operand if_false) const;
+
+  // Activations, of floats. kernel::Activate defines them.
+
+  Tensor relu(Tensor x) const { return activate("relu", ActivateKind::relu, std::move(x)); }
+  Tensor relu_squared(Tensor x) const { return activate("relu_squared", ActivateKind::relu_squared, std::move(x)); }
+  Tensor silu(Tensor x) const { return activate("silu", ActivateKind::silu, std::move(x)); }
+  Tensor softplus(Tensor x) const { return activate("softplus", ActivateKind::softplus, std::move(x)); }
+  Tensor log_sigmoid(Tensor x) const { return activate("log_sigmoid", ActivateKind::log_sigmoid, std::move(x)); }
+  Tensor gelu_exact(Tensor x) const { return activate("gelu_exact", ActivateKind::gelu_exact, std::move(x)); }
+  Tensor softmax(Tensor x, int axis) const { return softmax_along("softmax", std::move(x), axis, false); }
+  Tensor log_softmax(Tensor x, int axis) const { return softmax_along("log_softmax", std::move(x), axis, true); }
 
   // Changing the type.
 
@@ -146,6 +189,8 @@ class Op {
   // Rearranging.
 
   Tensor reshape(Tensor x, const Shape& shape) const;
+  /// One extent may be -1, and is then worked out from the others.
+  Tensor reshape(Tensor x, std::initializer_list<Index> extents) const;
   Tensor broadcast(const Tensor& x, const Shape& shape) const;
   /// Axis i of the result is axis axes[i] of x.
   Tensor transpose(const Tensor& x, const std::vector<int>& axes) const;
@@ -155,6 +200,10 @@ class Op {
   /// The offset is an integer scalar on the backend, and is clamped into range.
   Tensor slice(const Tensor& x, int axis, const Tensor& offset, Index length) const;
   Tensor concat(const std::vector<Tensor>& parts, int axis) const;
+  /// Consecutive parts of these sizes, which must add up to the axis.
+  std::vector<Tensor> split(const Tensor& x, int axis, const std::vector<Index>& sizes) const;
+  /// Adds so many elements of `value` at each end of the axis.
+  Tensor pad(const Tensor& x, int axis, Index before, Index after, double value = 0) const;
   /// The rows of x and y in turn, x first, along the second-last axis.
   Tensor interleave(const Tensor& x, const Tensor& y) const;
   /// NumPy's roll. The shift is a constant, or an integer scalar on the backend, of any size and sign.
@@ -169,16 +218,47 @@ class Op {
 
   // Reductions, of floats and i32, and products.
 
-  Tensor sum(const Tensor& x, ReduceOptions options = {}) const { return reduce("sum", ReduceKind::sum, x, options); }
-  Tensor max(const Tensor& x, ReduceOptions options = {}) const { return reduce("max", ReduceKind::max, x, options); }
-  Tensor min(const Tensor& x, ReduceOptions options = {}) const { return reduce("min", ReduceKind::min, x, options); }
-  Tensor mean(const Tensor& x, ReduceOptions options = {}) const;
+  // These four are templates only so that the overloads which warn of a bare pair win over them.
+  template <int = 0>
+  Tensor sum(const Tensor& x, ReduceOptions options = {}) const {
+    return reduce("sum", ReduceKind::sum, x, options);
+  }
+  template <int = 0>
+  Tensor max(const Tensor& x, ReduceOptions options = {}) const {
+    return reduce("max", ReduceKind::max, x, options);
+  }
+  template <int = 0>
+  Tensor min(const Tensor& x, ReduceOptions options = {}) const {
+    return reduce("min", ReduceKind::min, x, options);
+  }
+  template <int = 0>
+  Tensor mean(const Tensor& x, ReduceOptions options = {}) const {
+    return average(x, options);
+  }
+#define QUERN_BARE_PAIR \
+  [[deprecated("{a, b} means {.axis = a, .keep_axis = b}; for several axes, write {.axes = {a, b}}")]]
+  QUERN_BARE_PAIR Tensor sum(const Tensor& x, detail::BarePair pair) const { return sum(x, pair.options("sum")); }
+  QUERN_BARE_PAIR Tensor max(const Tensor& x, detail::BarePair pair) const { return max(x, pair.options("max")); }
+  QUERN_BARE_PAIR Tensor min(const Tensor& x, detail::BarePair pair) const { return min(x, pair.options("min")); }
+  QUERN_BARE_PAIR Tensor mean(const Tensor& x, detail::BarePair pair) const { return mean(x, pair.options("mean")); }
+#undef QUERN_BARE_PAIR
+  /// The running sum along the axis.
+  Tensor cumsum(const Tensor& x, int axis) const { return running_sum(x, axis, false); }
   /// The Euclidean norm of all the tensors together, in f32 or better. It has no gradient.
   Tensor global_norm(const std::vector<Tensor>& tensors) const;
   /// Multiplies over the last two axes, and broadcasts the others. i8 and i4 give exact i32.
   Tensor matmul(const Tensor& a, const Tensor& b, MatmulOptions<B> options = {}) const;
   /// x [..., inputs] times weight [outputs, inputs] transposed, plus an optional residual [..., outputs].
   Tensor linear(const Tensor& x, const Tensor& weight, Tensor residual = {}) const;
+
+  // Ordering, of any type. Indices are i32. Equal elements keep their order, and NaN is above infinity.
+
+  /// The place of the first of the largest elements. The axis is removed.
+  Tensor argmax(const Tensor& x, int axis) const;
+  Tensor argsort(const Tensor& x, int axis, SortOptions options = {}) const;
+  Sorted<B> sort(const Tensor& x, int axis, SortOptions options = {}) const;
+  /// The k largest elements, largest first.
+  Sorted<B> top_k(const Tensor& x, Index k, int axis) const;
 
   // The layers of a transformer. Heads are laid out as [batch, length, heads, head size].
 
@@ -204,6 +284,14 @@ class Op {
   /// The summed cross-entropy of linear(x, weight) against i32 labels [...], without ever holding all the logits.
   /// A negative label carries no weight.
   Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& labels) const;
+  Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& labels,
+                              const HeadOptions& options) const;
+  /// Likewise each label's log-probability, in f32 or better and in the labels' shape. A negative label gives 0.
+  Tensor linear_log_probabilities(const Tensor& x, const Tensor& weight, const Tensor& labels,
+                                  const HeadOptions& options = {}) const;
+  /// Mixes each channel of x [batch, length, channels] with its past, by weights [channels, taps]. The last tap weighs
+  /// the token itself, as in a depthwise Conv1d that is padded on the left.
+  Tensor causal_convolution(const Tensor& x, const Tensor& weight, const ConvolutionOptions<B>& options = {}) const;
 
   // Quantized weights.
 
@@ -230,6 +318,9 @@ class Op {
 
   // For writing ops.
 
+  /// Runs a kernel's body at each point of its grid, on blocks of the inputs, and gives its outputs.
+  std::vector<Tensor> block_call(const BlockKernel<B>& kernel, const std::vector<Tensor>& inputs,
+                                 const std::vector<std::int32_t>& scalars = {}) const;
   /// Whether an op on these inputs goes on the tape.
   template <std::same_as<Tensor>... Inputs>
   bool records(const Inputs&... inputs) const {
@@ -259,6 +350,8 @@ class Op {
   using BinaryKind = kernel::Binary::Kind;
   using CompareKind = kernel::Compare::Kind;
   using ReduceKind = kernel::Reduce::Kind;
+  using ActivateKind = kernel::Activate::Kind;
+  using RandomKind = kernel::RandomFill::Kind;
 
   template <std::same_as<Tensor>... Inputs>
   void check(std::string_view name, const Inputs&... inputs) const {
@@ -276,6 +369,15 @@ class Op {
   Tensor compare(std::string_view name, CompareKind kind, Operand& a, Operand& b) const;
   Tensor logical(std::string_view name, BinaryKind kind, const Tensor& a, const Tensor& b) const;
   Tensor reduce(std::string_view name, ReduceKind kind, const Tensor& x, ReduceOptions options) const;
+  Tensor reduce_axes(std::string_view name, ReduceKind kind, const Tensor& x, const ReduceOptions& options) const;
+  Tensor average(const Tensor& x, const ReduceOptions& options) const;
+  Tensor running_sum(const Tensor& x, int axis, bool from_end) const;
+  Tensor ordered(std::string_view name, const Tensor& x, int axis, bool descending, std::optional<Index> count) const;
+  Tensor activate(std::string_view name, ActivateKind kind, Tensor x) const;
+  Tensor softmax_along(std::string_view name, Tensor x, int axis, bool log) const;
+  Tensor next_draw(std::string_view name, const Shape& shape) const;
+  Tensor random(std::string_view name, RandomKind kind, const Shape& shape, DType dtype, double probability = 0) const;
+  Tensor dropped(Tensor x, const Tensor& state, double rate) const;
   Tensor slice_at(const Tensor& x, int axis, Index start, const Tensor& offset, Index length) const;
   void update_slice_at(const Tensor& target, const Tensor& update, int axis, Index start, const Tensor& offset) const;
   /// The gradient goes to `sources`: the gate and the up, or the tensor whose halves they are.
@@ -283,6 +385,10 @@ class Op {
   Tensor roll_by(const Tensor& x, Index shift, const Tensor& offset, int axis, const RollOptions& options) const;
   Tensor scatter_into(Tensor base, const Shape& shape, const Tensor& indices, const Tensor& updates, int axis) const;
   Tensor rotate(Tensor heads, const RopeAngles<B>& angles, bool inverse) const;
+  Tensor head_rows(std::string_view name, const Tensor& x, const Tensor& weight, const Tensor& labels) const;
+  std::array<Tensor, 3> score_labels(std::string_view name, const Tensor& rows, const Tensor& weight,
+                                     const Tensor& labels, const HeadOptions& options, const Tensor& factors,
+                                     std::array<bool, 2> wanted) const;
   Tensor record_loss(std::string_view name, Tensor loss, const Tensor& rows, const Tensor& weight,
                      std::array<Tensor, 2> gradients) const;
   Shape int8_weights_shape(std::string_view name, const Tensor& x, const Int8Weights<B>& weights) const;

@@ -1,4 +1,4 @@
-// Op's fused layers other than attention, with their gradient rules.
+// Op's fused layers other than attention and the head, with their gradient rules.
 #pragma once
 
 #include <array>
@@ -153,38 +153,6 @@ Tensor<B> Op<B>::gelu(const Tensor& x) const {
     node->recompute = [op = *this, saved = Saved(x)] { return op.gelu(*saved); };
   }
   return out;
-}
-
-template <Backend B>
-Tensor<B> Op<B>::linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& labels) const {
-  constexpr std::string_view name = "linear_cross_entropy";
-  check(name, x, weight, labels);
-  detail::require(is_float(x.dtype()) && x.dtype() == weight.dtype() && x.rank() >= 1 && weight.rank() == 2 &&
-                      x.shape()[-1] == weight.shape()[1] && weight.shape()[0] > 0,
-                  name, ": the input ", x, " does not fit the weight ", weight, ", which is [vocab, width]");
-  detail::require(labels.dtype() == DType::i32 && labels.shape() == x.shape().without(-1), name, ": ", x,
-                  " needs labels i32", x.shape().without(-1), ", not ", labels);
-  const Tensor rows = reshape(x, detail::as_rows(x.shape()));
-  const DType wide = accumulator_of(x.dtype());
-  Tensor loss = empty({}, wide);
-  std::array gradients{records(x) ? empty(rows.shape(), x.dtype()) : Tensor(),
-                       records(weight) ? empty(weight.shape(), wide) : Tensor()};
-  run(kernel::LinearCrossEntropy{loss.array_, gradients[0].array_, gradients[1].array_, input(name, rows),
-                                 input(name, weight), input(name, reshape(labels, {labels.size()}))});
-  return record_loss(name, std::move(loss), rows, weight, std::move(gradients));
-}
-
-/// For a loss whose gradients came from its forward pass.
-template <Backend B>
-Tensor<B> Op<B>::record_loss(std::string_view name, Tensor loss, const Tensor& rows, const Tensor& weight,
-                             std::array<Tensor, 2> gradients) const {
-  return record(name, std::move(loss), {rows, weight}, [unit = std::move(gradients)](Backward<B>& back) mutable {
-    for (const int i : {0, 1}) {
-      if (!back.needs(i)) continue;
-      const Tensor factor = back.op.cast(back.gradient, unit[i].dtype());
-      back.add(i, back.op.multiply(std::move(unit[i]), factor));
-    }
-  });
 }
 
 }  // namespace quern

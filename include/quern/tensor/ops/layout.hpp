@@ -1,10 +1,12 @@
 // Op's members that rearrange elements in a fixed pattern, with their gradient rules.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <numeric>
 
 #include "quern/tensor/ops/interface.hpp"
+#include "quern/tensor/ops/several_results.hpp"
 #include "quern/tensor/ops/shapes.hpp"
 
 namespace quern {
@@ -20,6 +22,22 @@ Tensor<B> Op<B>::reshape(Tensor x, const Shape& shape) const {
   return record("reshape", std::move(out), {x}, [original = x.shape()](Backward<B>& back) {
     back.add(0, back.op.reshape(std::move(back.gradient), original));
   });
+}
+
+template <Backend B>
+Tensor<B> Op<B>::reshape(Tensor x, std::initializer_list<Index> extents) const {
+  const auto* open = std::find(extents.begin(), extents.end(), -1);
+  if (open == extents.end()) return reshape(std::move(x), Shape(extents));
+  check("reshape", x);
+  detail::require(std::count(open, extents.end(), -1) == 1, "reshape: of ", x, ": only one extent can be -1");
+  const auto axis = static_cast<int>(open - extents.begin());
+  std::vector<Index> known(extents);
+  known[axis] = 1;
+  const Shape rest(known);
+  detail::require(rest.size() > 0 && x.size() % rest.size() == 0, "reshape: no one extent beside ", rest.without(axis),
+                  " gives the ", x.size(), " elements of ", x);
+  const Shape shape = rest.with(axis, x.size() / rest.size());
+  return reshape(std::move(x), shape);
 }
 
 template <Backend B>
@@ -142,6 +160,37 @@ Tensor<B> Op<B>::concat(const std::vector<Tensor>& parts, int axis) const {
 }
 
 template <Backend B>
+std::vector<Tensor<B>> Op<B>::split(const Tensor& x, int axis, const std::vector<Index>& sizes) const {
+  check("split", x);
+  axis = detail::resolve_axis("split", x.shape(), axis);
+  Index left = x.shape()[axis];
+  for (const Index size : sizes) left = size >= 0 && size <= left ? left - size : -1;
+  detail::require(left == 0, "split: the sizes must not be negative, and must add up to axis ", axis, " of ", x);
+  std::vector<Tensor> parts;
+  parts.reserve(sizes.size());
+  for (Index start = 0; const Index size : sizes) {
+    parts.push_back(slice(x.detached(), axis, start, size));
+    start += size;
+  }
+  // One concat, where slices would each pad their gradient to the whole shape.
+  return detail::record_results(*this, "split", std::move(parts), {x},
+                                [axis](Backward<B>& back, const std::vector<Tensor>& gradients) {
+                                  back.add(0, back.op.concat(gradients, axis));
+                                });
+}
+
+template <Backend B>
+Tensor<B> Op<B>::pad(const Tensor& x, int axis, Index before, Index after, double value) const {
+  check("pad", x);
+  axis = detail::resolve_axis("pad", x.shape(), axis);
+  detail::require(before >= 0 && after >= 0, "pad: cannot add ", before, " and ", after, " elements to ", x,
+                  "; use slice to remove some");
+  detail::require(detail::can_hold(x.dtype(), value), "pad: ", x, " cannot hold ", value);
+  const auto margin = [&](Index count) { return full(x.shape().with(axis, count), value, x.dtype()); };
+  return concat({margin(before), x, margin(after)}, axis);
+}
+
+template <Backend B>
 Tensor<B> Op<B>::interleave(const Tensor& x, const Tensor& y) const {
   check("interleave", x, y);
   detail::require(x.rank() >= 2 && x.shape() == y.shape() && x.dtype() == y.dtype(), "interleave: ", x, " and ", y,
@@ -170,7 +219,8 @@ Tensor<B> Op<B>::roll_by(const Tensor& x, Index shift, const Tensor& offset, int
   detail::require(options.stride.has_value() == options.stride_axis.has_value(), "roll: of ", x,
                   ": give both stride and stride_axis, or neither");
   const int stride_axis = detail::resolve_axis("roll", x.shape(), options.stride_axis.value_or(axis));
-  detail::require(!options.stride || stride_axis != axis, "roll: of ", x, ": stride_axis must not be axis ", axis);
+  // Each slice along the axis itself has one element, which stays where it is.
+  if (options.stride && stride_axis == axis) return cast(x, x.dtype());
   const Index extent = std::max<Index>(x.shape()[axis], 1);
   shift = detail::wrap(shift, extent);
   const Index stride = detail::wrap(options.stride.value_or(0), extent);

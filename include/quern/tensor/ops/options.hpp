@@ -1,9 +1,11 @@
 // The options and compound operands that ops take.
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <type_traits>
@@ -46,10 +48,74 @@ struct Operand {
   std::optional<double> constant{};
 };
 
-/// The axis of a sum, max, min or mean.
+/// A list of axes, held without allocating.
+class Axes {
+ public:
+  constexpr Axes() = default;
+  constexpr Axes(std::initializer_list<int> axes) : Axes(std::span(axes.begin(), axes.size())) {}
+  constexpr explicit Axes(std::span<const int> axes) {
+    if (axes.size() > Shape::max_rank) detail::fail("a list has at most ", Shape::max_rank, " axes, not ", axes.size());
+    for (const int axis : axes) axes_[size_++] = axis;
+  }
+
+  constexpr bool empty() const { return size_ == 0; }
+  constexpr const int* begin() const { return axes_.data(); }
+  constexpr const int* end() const { return axes_.data() + size_; }
+
+ private:
+  std::array<int, Shape::max_rank> axes_{};
+  int size_ = 0;
+};
+
+/// The axes of a sum, max, min or mean: `axis`, or `axes`, or all if neither is given.
 struct ReduceOptions {
-  std::optional<int> axis{};  ///< all axes if not given
+  std::optional<int> axis{};
   bool keep_axis = false;
+  Axes axes{};
+};
+
+namespace detail {
+
+/// Two ints in place of ReduceOptions, which look like two axes but are an axis and a flag.
+class BarePair {
+ public:
+  template <std::same_as<int> T>
+  BarePair(T axis, T flag) : axis_(axis), flag_(flag) {}
+
+  ReduceOptions options(std::string_view name) const {
+    require(flag_ == 0 || flag_ == 1, name, ": for several axes, write {.axes = {", axis_, ", ", flag_, "}}");
+    return {.axis = axis_, .keep_axis = flag_ == 1};
+  }
+
+ private:
+  int axis_, flag_;
+};
+
+}  // namespace detail
+
+/// The direction of sort and argsort.
+struct SortOptions {
+  bool descending = false;
+};
+
+/// Elements in order, and the i32 places along the axis that they came from.
+template <Backend B>
+struct Sorted {
+  Tensor<B> values{}, indices{};
+};
+
+/// What causal_convolution adds, and where it must not look back.
+template <Backend B>
+struct ConvolutionOptions {
+  Tensor<B> bias{};  ///< [channels]
+  /// For packed documents, i32 [batch, length]: each token's position in its document, before which it sees nothing.
+  Tensor<B> positions{};
+};
+
+/// What an output head does to its logits before the softmax.
+struct HeadOptions {
+  double temperature = 1;  ///< divides them, after any cap
+  double cap = 0;          ///< above 0, turns each into cap * tanh(logit / cap)
 };
 
 /// Slice i along `stride_axis` rolls by a further i * stride. Give both or neither.

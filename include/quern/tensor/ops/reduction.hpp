@@ -1,6 +1,8 @@
 // Op's reductions, with their gradient rules.
 #pragma once
 
+#include <algorithm>
+
 #include "quern/tensor/ops/interface.hpp"
 #include "quern/tensor/ops/shapes.hpp"
 
@@ -10,6 +12,7 @@ template <Backend B>
 Tensor<B> Op<B>::reduce(std::string_view name, ReduceKind kind, const Tensor& x, ReduceOptions options) const {
   check(name, x);
   detail::require(is_float(x.dtype()) || x.dtype() == DType::i32, name, ": takes floats or i32, not ", x);
+  if (!options.axes.empty()) return reduce_axes(name, kind, x, options);
   const int axis = options.axis ? detail::resolve_axis(name, x.shape(), *options.axis) : 0;
   const Tensor source = options.axis ? x : reshape(x, {x.size()});
   const bool is_sum = kind == ReduceKind::sum;
@@ -31,10 +34,58 @@ Tensor<B> Op<B>::reduce(std::string_view name, ReduceKind kind, const Tensor& x,
 }
 
 template <Backend B>
-Tensor<B> Op<B>::mean(const Tensor& x, ReduceOptions options) const {
+Tensor<B> Op<B>::reduce_axes(std::string_view name, ReduceKind kind, const Tensor& x,
+                             const ReduceOptions& options) const {
+  detail::require(!options.axis, name, ": of ", x, ": give `axis` or `axes`, not both");
+  std::array<bool, Shape::max_rank> is_reduced{};
+  for (const int axis : options.axes) {
+    detail::require(!std::exchange(is_reduced[detail::resolve_axis(name, x.shape(), axis)], true), name, ": axis ",
+                    axis, " of ", x, " is named twice");
+  }
+  std::vector<int> order, reduced;
+  Shape result = x.shape();
+  Index count = 1;
+  for (int axis = x.rank() - 1; axis >= 0; --axis) {
+    std::vector<int>& list = is_reduced[axis] ? reduced : order;
+    list.insert(list.begin(), axis);
+    if (!is_reduced[axis]) continue;
+    count *= x.shape()[axis];
+    result = options.keep_axis ? result.with(axis, 1) : result.without(axis);
+  }
+  detail::require(kind == ReduceKind::sum || count > 0, name, ": ", x, " has no elements along those axes");
+  const int first = reduced.front(), end = reduced.back() + 1;
+  if (end - first == std::ssize(reduced)) {
+    const Shape around{x.shape().product(0, first), count, x.shape().product(end, x.rank())};
+    return reshape(reduce(name, kind, reshape(x, around), {.axis = 1}), result);
+  }
+  if (kind == ReduceKind::sum) {
+    Tensor total = as(name, x, accumulator_of(x.dtype()));
+    for (const int axis : reduced) total = reduce(name, kind, total, {axis, true});
+    return reshape(as(name, total, x.dtype()), result);
+  }
+  // In one reduction, so that all ties share the gradient equally.
+  order.insert(order.end(), reduced.begin(), reduced.end());
+  return reshape(reduce(name, kind, reshape(transpose(x, order), {result.size(), count}), {.axis = 1}), result);
+}
+
+template <Backend B>
+Tensor<B> Op<B>::running_sum(const Tensor& x, int axis, bool from_end) const {
+  check("cumsum", x);
+  detail::require(is_float(x.dtype()) || x.dtype() == DType::i32, "cumsum: takes floats or i32, not ", x);
+  axis = detail::resolve_axis("cumsum", x.shape(), axis);
+  Tensor out = empty(x.shape(), x.dtype());
+  run(kernel::CumulativeSum{out.array_, input("cumsum", x), axis, from_end});
+  return record("cumsum", std::move(out), {x}, [axis, from_end](Backward<B>& back) {
+    back.add(0, back.op.running_sum(back.gradient, axis, !from_end));
+  });
+}
+
+template <Backend B>
+Tensor<B> Op<B>::average(const Tensor& x, const ReduceOptions& options) const {
   detail::require(x && is_float(x.dtype()), "mean: takes floats, not ", x);
-  const Index count = options.axis ? x.shape()[detail::resolve_axis("mean", x.shape(), *options.axis)] : x.size();
-  return as("mean", divide(sum(as("mean", x, accumulator_of(x.dtype())), options), count), x.dtype());
+  Tensor total = reduce("mean", ReduceKind::sum, as("mean", x, accumulator_of(x.dtype())), options);
+  const Index count = x.size() / std::max<Index>(total.size(), 1);
+  return as("mean", divide(std::move(total), count), x.dtype());
 }
 
 /// Undoes a broadcast from `shape`, as a gradient must.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "quern/tensor/ops/interface.hpp"
 #include "quern/tensor/ops/shapes.hpp"
@@ -45,6 +46,20 @@ Tensor<B> Op<B>::upload(const Values& values, const Shape& shape) const {
 }
 
 template <Backend B>
+template <std::ranges::contiguous_range Ids>
+  requires WideId<std::ranges::range_value_t<Ids>>
+Tensor<B> Op<B>::upload(const Ids& ids, const Shape& shape) const {
+  std::vector<std::int32_t> narrow;
+  narrow.reserve(std::ranges::size(ids));
+  for (const auto id : ids) {
+    detail::require(std::in_range<std::int32_t>(id), "upload: element ", narrow.size(), " is ", id,
+                    ", which does not fit the i32 that holds a 64-bit id");
+    narrow.push_back(static_cast<std::int32_t>(id));
+  }
+  return upload(narrow, shape);
+}
+
+template <Backend B>
 Tensor<B> Op<B>::upload_bytes(std::span<const std::byte> bytes, const Shape& shape, DType dtype) const {
   detail::require(std::ssize(bytes) == bytes_of(dtype, shape.size()), "upload_bytes: ", dtype, shape, " takes ",
                   bytes_of(dtype, shape.size()), " bytes, not ", bytes.size());
@@ -54,11 +69,15 @@ Tensor<B> Op<B>::upload_bytes(std::span<const std::byte> bytes, const Shape& sha
 }
 
 template <Backend B>
-template <Element T>
+template <HostElement T>
 std::vector<T> Op<B>::download(const Tensor& x) const {
   if constexpr (std::same_as<T, bool>) {
     const auto flags = download<std::uint8_t>(as("download", x, DType::boolean));
     return {flags.begin(), flags.end()};
+  } else if constexpr (WideId<T>) {
+    detail::require(!is_float(x.dtype()), "download: 64-bit ids come from integers, not ", x);
+    const auto exact = download<double>(x);
+    return {exact.begin(), exact.end()};
   } else {
     if constexpr (std::same_as<T, double>) {
       // Widened on the host, since few backends have f64.

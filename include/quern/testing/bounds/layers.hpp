@@ -140,61 +140,6 @@ inline Bounds error_bounds(const kernel::GeluBackward& work, const kernel::GeluB
   return {bounds};
 }
 
-/// A row's loss is a log-sum-exp less a score, and the losses are positive. The gradients are sums of products with
-/// probability - truth.
-inline Bounds error_bounds(const kernel::LinearCrossEntropy& work, const kernel::LinearCrossEntropy& exact) {
-  const Index rows = work.x.shape[0];
-  const Index width = work.x.shape[1];
-  const Index vocab = work.weight.shape[0];
-  const double u = wide_roundoff(work.x);
-  const double narrow = roundoff(work.x.dtype);
-  const Values weight = magnitudes(work.weight);
-  Values x = magnitudes(work.x);
-  const Values reaches = reference::multiply(x, false, weight, true, rows, vocab, width);
-  const Values logits = reference::multiply(load_all(work.x), false, load_all(work.weight), true, rows, vocab, width);
-  double loss_bound = static_cast<double>(rows + 1) * u * load(exact.loss, 0);
-  Values errors(rows * vocab);
-  for (Index row = 0; row < rows; ++row) {
-    const Index label = reference::load_integer(work.labels, row);
-    if (label < 0) {
-      std::fill_n(x.begin() + row * width, width, 0);
-      continue;
-    }
-    const double reach = *std::max_element(&reaches[row * vocab], &reaches[row * vocab] + vocab);
-    const double error = log_sum_exp_error(u, reach, width, vocab);
-    loss_bound += 2 * error;
-    Values probabilities(&logits[row * vocab], &logits[row * vocab] + vocab);
-    reference::softmax(probabilities);
-    for (Index id = 0; id < vocab; ++id) {
-      const double summing = static_cast<double>(std::max(rows, vocab) + 2) * u + narrow;
-      errors[row * vocab + id] = 2 * error * probabilities[id] + summing * (probabilities[id] + (id == label ? 1 : 0));
-    }
-  }
-  return {{loss_bound},
-          reference::multiply(errors, false, weight, false, rows, width, vocab),
-          reference::multiply(errors, true, x, false, vocab, width, rows)};
-}
-
-/// As above, with the logits given. The truth may go through a subtraction, a reciprocal and a product.
-inline Bounds error_bounds(const kernel::CrossEntropy& work, const kernel::CrossEntropy& exact) {
-  const Index vocab = work.logits.shape[1];
-  const double u = wide_roundoff(work.logits);
-  const Values logits = magnitudes(work.logits);
-  Bounds bounds{Values(work.losses.size()), Values(logits.size())};
-  for (Index row = 0; row < work.losses.size(); ++row) {
-    const Index label = reference::load_integer(work.labels, row);
-    if (label < 0) continue;
-    const double error =
-        log_sum_exp_error(u, *std::max_element(&logits[row * vocab], &logits[row * vocab] + vocab), 0, vocab);
-    bounds[0][row] = 2 * error;
-    for (Index id = 0; id < vocab; ++id) {
-      const double truth = id == label ? 1 : 0, probability = load(exact.logits, row * vocab + id) + truth;
-      bounds[1][row * vocab + id] = 2 * (error + u) * probability + 3 * u * truth;
-    }
-  }
-  return bounds;
-}
-
 /// The magnitudes of an Attention's operands, and the errors of a query's softmax.
 struct AttentionErrors {
   explicit AttentionErrors(const kernel::Attention& work)

@@ -72,6 +72,7 @@ inline std::string records_of(const StepMetrics& metrics, double time) {
   std::string scalars = scalar("train/loss", metrics.loss) + scalar("train/grad_norm", metrics.grad_norm);
   if (metrics.lr) scalars += scalar("train/learning_rate", *metrics.lr);
   scalars += scalar("train/tokens_per_second", static_cast<double>(metrics.tokens) / metrics.seconds);
+  for (const auto& [name, value] : metrics.terms) scalars += scalar("terms/" + name, value);
   if (metrics.val_loss) scalars += scalar("validation/loss", *metrics.val_loss);
   std::string own = record(time, metrics.step, summary, scalars);
   if (!metrics.initial_val_loss) return own;

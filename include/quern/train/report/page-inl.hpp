@@ -59,6 +59,9 @@ QUERN_INLINE void Page::add(const StepMetrics& metrics) {
   add_validation(metrics.step, metrics.val_loss);
   loss_.add(metrics.step, metrics.loss);
   grad_norm_.add(metrics.step, metrics.grad_norm);
+  for (const auto& [name, value] : metrics.terms) {
+    if (terms_.contains(name) || terms_.size() < most_terms) terms_[name].add(metrics.step, value);
+  }
   if (metrics.lr) lr_.add(metrics.step, *metrics.lr);
   throughput_.add(metrics.step, static_cast<double>(metrics.tokens) / metrics.seconds);
   if (metrics.skipped) skipped_.add(metrics.step, 0);
@@ -130,6 +133,7 @@ QUERN_INLINE std::string Page::charts() const {
   loss.first_step = step() / 2;
   loss.wide = false;
   html += chart(loss);
+  for (const auto& [name, series] : terms_) html += chart({.title = escaped(name), .unit = "a token", .line = &series});
   html += chart({.title = "Learning rate", .unit = "of the optimizer's first group", .line = &lr_, .from_zero = true});
   html += chart({.title = "Throughput", .unit = "tokens a second", .line = &throughput_, .from_zero = true});
   return html + chart({.title = "Gradient norm", .unit = "before clipping", .line = &grad_norm_}) + "</main>\n";

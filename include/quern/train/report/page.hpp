@@ -39,7 +39,7 @@ class Page {
   std::string html() const;
 
  private:
-  static constexpr std::size_t most_samples = 6;
+  static constexpr std::size_t most_samples = 6, most_terms = 16;
 
   std::string heading() const;
   std::string figures() const;
@@ -48,6 +48,7 @@ class Page {
   std::string table() const;
 
   Series loss_, validation_, lr_, throughput_, grad_norm_, skipped_;
+  std::map<std::string, Series> terms_;
   StepMetrics last_;
   std::optional<double> last_validation_;
   std::optional<std::pair<Index, double>> best_;

@@ -105,6 +105,7 @@ class Map {
 
         const bool direct = out_.width == word_bytes && step.count % lanes == 0 && !streams_;
         step.output = direct ? out_.address(step.first) : result.bytes;
+        context_.read_ahead.step();
         compute(&step);
         if (!direct) write(step.first, step.count, result);
       }

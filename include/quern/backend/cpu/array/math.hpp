@@ -38,18 +38,29 @@ template <std::same_as<float>... Lower>
   return sum;
 }
 
-/// e^x as (1 + rest) * scale * second_scale. Two scales reach the subnormals and the largest floats.
-struct Exponential {
-  [[gnu::always_inline]] explicit Exponential(Floats x) {
-    const auto vanishes = x < Floats(-104.0F);  // An underflow would take the processor's slow path.
-    x = xsimd::select(vanishes, Floats(0.0F), xsimd::select(x > Floats(89.0F), Floats(89.0F), x));
+/// e^x as (1 + rest) * 2^exponent.
+struct ReducedExponent {
+  [[gnu::always_inline]] explicit ReducedExponent(Floats x) {
     const Floats shifted = xsimd::fma(x, Floats(std::numbers::log2e_v<float>), Floats(float_rounder));
     const Floats n = shifted - float_rounder;
     const Floats r = xsimd::fnma(n, Floats(0x1.7F7D1Cp-20F), xsimd::fnma(n, Floats(0x1.62E4p-1F), x));  // x - n ln 2
     rest = xsimd::fma(polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F), r * r, r);
-    const Ints exponent = std::bit_cast<Ints>(shifted) - std::bit_cast<std::int32_t>(float_rounder);
-    scale = power_of_two(exponent >> 1);
-    second_scale = xsimd::select(vanishes, Floats(0.0F), power_of_two(exponent - (exponent >> 1)));
+    exponent = std::bit_cast<Ints>(shifted) - std::bit_cast<std::int32_t>(float_rounder);
+  }
+
+  Floats rest;
+  Ints exponent;
+};
+
+/// e^x as (1 + rest) * scale * second_scale. Two scales reach the subnormals and the largest floats.
+struct Exponential {
+  [[gnu::always_inline]] explicit Exponential(Floats x) {
+    const auto vanishes = x < Floats(-104.0F);  // An underflow would take the processor's slow path.
+    const ReducedExponent power(
+        xsimd::select(vanishes, Floats(0.0F), xsimd::select(x > Floats(89.0F), Floats(89.0F), x)));
+    rest = power.rest;
+    scale = power_of_two(power.exponent >> 1);
+    second_scale = xsimd::select(vanishes, Floats(0.0F), power_of_two(power.exponent - (power.exponent >> 1)));
   }
 
   Floats value() const { return xsimd::fma(rest, scale, scale) * second_scale; }
@@ -70,8 +81,10 @@ inline Floats expm1(Floats x) {
   return xsimd::select(x > Floats(20.0F), power.value(), power.minus_one()) | sign_of(x);
 }
 
-inline Floats tanh(Floats x) {
-  const Floats fall = Exponential(-2.0F * xsimd::abs(x)).minus_one();
+[[gnu::always_inline]] inline Floats tanh(Floats x) {
+  const Floats size = xsimd::abs(x);
+  const ReducedExponent power(-2.0F * xsimd::select(size > 10.0F, Floats(10.0F), size));  // tanh(10) rounds to 1
+  const Floats scale = power_of_two(power.exponent), fall = xsimd::fma(power.rest, scale, scale - 1.0F);
   return xsimd::abs(divided(fall, fall + 2.0F)) | sign_of(x);
 }
 
