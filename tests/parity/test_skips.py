@@ -19,7 +19,8 @@ CASES = {
 
 
 def run_pytest(folder, source, ci):
-    shutil.copy(Path(__file__).with_name("conftest.py"), folder)
+    for name in ("conftest.py", "ops_client.py"):
+        shutil.copy(Path(__file__).with_name(name), folder)
     (folder / "test_case.py").write_text(f"import pytest\n{source}\n")
     (folder / "test_passing.py").write_text("def test_passing(): pass\n")
     env = os.environ | {"QUERN_CI": ci, "QUERN_TEST_DATA": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
