@@ -15,22 +15,26 @@ inline constexpr std::uint32_t key_parity = 0x1BD11BDA;
 template <class W>
 concept Words = requires(W words) { words ^= (words << 1) + 1U; };
 
-/// Replaces the two words of a counter with its random words.
-template <Words W>
-[[gnu::always_inline]] constexpr void encrypt(W& first, W& second, std::uint32_t key0, std::uint32_t key1) {
-  const std::array keys{key0, key1, key0 ^ key1 ^ key_parity};
-  first += keys[0];
-  second += keys[1];
-#pragma GCC unroll 20
-  for (int round = 0; round < rounds; ++round) {
-    const int rotation = rotations[round % 8];
-    first += second;
-    second = (second << rotation | second >> (32 - rotation)) ^ first;
-    if (round % 4 != 3) continue;
-    const std::uint32_t injection = round / 4 + 1;
+/// This round and the later ones. They are unrolled by recursion, since nvcc refuses `#pragma GCC unroll`.
+template <int Round, Words W>
+[[gnu::always_inline]] constexpr void run_rounds(W& first, W& second, const std::array<std::uint32_t, 3>& keys) {
+  constexpr int rotation = rotations[Round % 8];
+  first += second;
+  second = (second << rotation | second >> (32 - rotation)) ^ first;
+  if constexpr (Round % 4 == 3) {
+    constexpr std::uint32_t injection = Round / 4 + 1;
     first += keys[injection % 3];
     second += keys[(injection + 1) % 3] + injection;
   }
+  if constexpr (Round + 1 < rounds) run_rounds<Round + 1>(first, second, keys);
+}
+
+/// Replaces the two words of a counter with its random words.
+template <Words W>
+[[gnu::always_inline]] constexpr void encrypt(W& first, W& second, std::uint32_t key0, std::uint32_t key1) {
+  first += key0;
+  second += key1;
+  run_rounds<0>(first, second, {key0, key1, key0 ^ key1 ^ key_parity});
 }
 
 }  // namespace quern::detail::threefry
