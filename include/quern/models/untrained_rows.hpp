@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "quern/nn/module.hpp"
+#include "quern/text/token_id.hpp"
 
 namespace quern {
 namespace detail {

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "quern/core/error.hpp"
-#include "quern/models/decoder_config.hpp"
+#include "quern/models/families/config.hpp"
 
 namespace quern::detail {
 

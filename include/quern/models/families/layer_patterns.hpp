@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "quern/models/decoder_config.hpp"
+#include "quern/models/families/config.hpp"
 
 namespace quern::detail {
 

@@ -9,6 +9,7 @@
 #include <limits>
 #include <span>
 
+#include "quern/core/index.hpp"
 #include "quern/io/gguf_blocks.hpp"
 
 namespace quern::detail {

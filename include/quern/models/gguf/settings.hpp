@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "quern/models/decoder_config.hpp"
 #include "quern/models/families/lookup.hpp"
 #include "quern/models/gguf/rope_keys.hpp"
 

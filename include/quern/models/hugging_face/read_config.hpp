@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "quern/models/decoder_config.hpp"
 #include "quern/models/families/lookup.hpp"
 
 namespace quern::detail {

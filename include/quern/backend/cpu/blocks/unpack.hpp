@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "quern/backend/cpu/simd.hpp"
+#include "quern/core/dtype.hpp"
 #include "quern/io/gguf_blocks.hpp"
 
 namespace QUERN_CPU_NAMESPACE::blocks {
