@@ -10,7 +10,7 @@
 #include "quern/data/shards/mapped_shards.hpp"
 #include "quern/models/hugging_face/peft.hpp"
 #include "quern/models/hugging_face/weight_files.hpp"
-#include "quern/models/weight_source.hpp"
+#include "quern/models/open_weights.hpp"
 #include "quern/optim/state_file.hpp"
 #include "quern/text/chat/reply_parser.hpp"
 #include "quern/train/checkpoint_record.hpp"

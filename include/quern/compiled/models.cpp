@@ -17,7 +17,7 @@
 #include "quern/models/hugging_face/write_config-inl.hpp"
 #include "quern/models/model-inl.hpp"
 #include "quern/models/model_change-inl.hpp"
-#include "quern/models/weight_source-inl.hpp"
+#include "quern/models/open_weights-inl.hpp"
 #include "quern/nn/rope-inl.hpp"
 #include "quern/nn/specs-inl.hpp"
 #include "quern/optim/ownership-inl.hpp"

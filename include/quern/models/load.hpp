@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "quern/models/decoder.hpp"
-#include "quern/models/weight_source.hpp"
+#include "quern/models/open_weights.hpp"
 #include "quern/nn/stored_tensors.hpp"
 
 namespace quern {

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <memory>
 #include <string>
 
 #include "quern/io/safetensors.hpp"
@@ -39,13 +38,4 @@ class WeightSource {
   virtual std::string finish() = 0;
 };
 
-std::unique_ptr<WeightSource> open_weights(const std::filesystem::path& path);
-
-/// Opens only the weights, which must not have changed, and keeps the settings and tokenizer that were read before.
-std::unique_ptr<WeightSource> open_weights(const ModelSource& source);
-
 }  // namespace quern::detail
-
-#ifndef QUERN_COMPILED
-#include "quern/models/weight_source-inl.hpp"
-#endif

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "quern/io/utf8.hpp"
 #include "quern/text/jinja/text.hpp"
 #include "quern/text/unicode/unicode.hpp"
 

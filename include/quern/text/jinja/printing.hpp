@@ -8,6 +8,7 @@
 #include <concepts>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "quern/text/jinja/value.hpp"
 #include "quern/text/unicode/unicode.hpp"

@@ -1,10 +1,10 @@
-// The definitions for weight_source.hpp.
+// The definitions for open_weights.hpp.
 #pragma once
 
 #include "quern/core/compiled.hpp"
 #include "quern/models/gguf/file_source.hpp"
 #include "quern/models/hugging_face/folder_source.hpp"
-#include "quern/models/weight_source.hpp"
+#include "quern/models/open_weights.hpp"
 
 namespace quern::detail {
 
