@@ -41,8 +41,9 @@ class Lexer {
     std::string text;
     for (const std::string_view line : split_at(source, "\r\n")) text.append(line).append("\n");
     std::ranges::replace(text, '\r', '\n');
-    text.resize(text.size() - (text.ends_with("\n\n") ? 2 : 1));  // the template's last line end is dropped
-    Lexer lexer(text);
+    std::string_view lines = text;
+    lines.remove_suffix(lines.ends_with("\n\n") ? 2 : 1);  // the template's last line end is dropped
+    Lexer lexer(lines);
     while (!lexer.rest_.empty()) lexer.read_text_and_tag();
     lexer.add(Kind::end, "");
     return std::move(lexer.tokens_);
