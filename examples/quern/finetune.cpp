@@ -200,7 +200,9 @@ void train(Flags& flags, Run& run) {
               << " is quantized already, and --quantize leaves those layers as they are\n";
   require(flags.run.seq <= source.config.usable_context(), "--seq ", flags.run.seq,
           " is more than the model's context of ", source.config.usable_context());
-  if (source.is_text_half && !flags.no_merge) std::cerr << "warning: " << quern::detail::text_half_warning << '\n';
+  for (const std::string& warning : quern::detail::left_out_warnings(source)) {
+    if (!flags.no_merge) std::cerr << "warning: " << warning << '\n';
+  }
   const auto original = quern::Tokenizer::load(flags.model);
   const quern::ChatFormat format = choose_format(flags, original, run);
   const Index added = format.tokenizer().vocab() - original.vocab();

@@ -9,8 +9,8 @@
 namespace program {
 
 // clang-format off
-inline constexpr std::array<std::pair<std::string_view, std::string_view>, 35> flag_names{{
-    {"`bits`", "--quantize"}, {"`ChatFormat::named`", "--chat-format"},
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 36> flag_names{{
+    {"`balance_experts`", "--balancing-loss"}, {"`bits`", "--quantize"}, {"`ChatFormat::named`", "--chat-format"},
     {"`dtype`", "--dtype"}, {"`field`", "--field"}, {"`folder`", "--out"}, {"`format`", "--format"},
     {"`group`", "--group"}, {"`input_format`", "--input-format"},
     {"`keep_bytes`", "--keep-bytes"}, {"`load_adapter`", "--adapter"}, {"`out`", "--out"},

@@ -20,15 +20,18 @@ namespace program {
 quern::Settings settings_of(const quern::DecoderConfig& given) {
   using quern::detail::message;
   const quern::DecoderConfig config = given.resolved();
-  return {{"the vocabulary", message(config.vocab)},
-          {"the number of layers", message(config.layers)},
-          {"the width", message(config.width)},
-          {"the number of heads", message(config.heads)},
-          {"the number of key and value heads", message(config.kv_heads)},
-          {"the head size", message(config.head_size)},
-          {"the feed-forward size", message(config.ffn)},
-          {"the window", message(config.window)},
-          {"--tie-embeddings", config.tie_embeddings ? "on" : "off"}};
+  quern::Settings settings{{"the vocabulary", message(config.vocab)},
+                           {"the number of layers", message(config.layers)},
+                           {"the width", message(config.width)},
+                           {"the number of heads", message(config.heads)},
+                           {"the number of key and value heads", message(config.kv_heads)},
+                           {"the head size", message(config.head_size)},
+                           {"the feed-forward size", message(config.ffn)},
+                           {"the window", message(config.window)},
+                           {"--tie-embeddings", config.tie_embeddings ? "on" : "off"}};
+  if (const quern::ExpertsConfig& experts = config.experts; experts.count > 0)
+    settings["the experts"] = message(experts.per_token, " of ", experts.count, ", of size ", experts.ffn);
+  return settings;
 }
 
 Run::Run(const RunFlags& flags, Job& job)
@@ -181,6 +184,9 @@ Optimizer Run::make_optimizer(const std::vector<quern::Parameter<Backend>>& para
 
 void Run::train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task) {
   model.recompute_activations(flags_.recompute);
+  if (flags_.balancing_loss) model.balance_experts(*flags_.balancing_loss);
+  if (const quern::ExpertsConfig& experts = model.config().experts; experts.count > 0)
+    adjustable_["--balancing-loss"] = quern::detail::message(flags_.balancing_loss.value_or(experts.balancing));
   add_details(model.config(), task);
   task.settings["--optimizer"] = flags_.optimizer;
   const bool is_watched = leads() && ::isatty(STDERR_FILENO) != 0;

@@ -72,6 +72,8 @@ Model make_model(const Flags& flags, const std::optional<quern::ModelSource>& ba
   if (!base) {
     config.context = flags.run.seq;
     config.family = quern::family_named(flags.family);
+    require(config.experts.count == 0 || config.family != quern::ModelFamily::llama,
+            "--experts needs --family qwen3_moe or gemma4");
     config = config.usual();
   }
   const Index tokens = quern::Shape{run.micro_batch(), flags.run.seq}.size();
@@ -95,7 +97,7 @@ std::optional<quern::ModelSource> open_base(const Flags& flags) {
     std::cerr << "warning: the result will keep the context of " << base.config.context
               << " tokens; to lengthen it, raise max_position_embeddings in the base's config.json\n";
   }
-  if (base.is_text_half) std::cerr << "warning: " << quern::detail::text_half_warning << '\n';
+  for (const std::string& warning : quern::detail::left_out_warnings(base)) std::cerr << "warning: " << warning << '\n';
   quern::detail::refuse_output_in_source(base.folder, flags.run.out);
   return base;
 }

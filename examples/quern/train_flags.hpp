@@ -42,6 +42,12 @@ struct Flags {
              add_count(command, "--heads", model.heads, "Attention heads; of size 64 by default"),
              add_count(command, "--kv-heads", model.kv_heads, "Key and value heads; as many as heads by default"),
              add_count(command, "--ffn", model.ffn, "The feed-forward size; about 8/3 of the width by default"),
+             add_count(command, "--experts", model.experts.count,
+                       "Experts in each layer of a qwen3_moe, by default 8, or of a gemma4", 2),
+             add_count(command, "--experts-per-token", model.experts.per_token,
+                       "Experts that a token goes to; 2 by default"),
+             add_count(command, "--expert-ffn", model.experts.ffn,
+                       "An expert's size; --ffn over --experts-per-token by default"),
              add_count(command, "--window", model.window, "Tokens that attention sees; all by default", 0),
              command.add_flag("--tie-embeddings", model.tie_embeddings, "Use the embedding as the output head"),
          }) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "../support/cpu_twin.hpp"
+#include "../support/hybrids.hpp"
 #include "quern/core/random.hpp"
 #include "quern/models/decoder.hpp"
 #include "quern/optim/optimizer.hpp"
@@ -62,7 +63,27 @@ bool compare(Gpu& gpu, DType precision) {
   return agree && losses.back() < losses.front() - 1;  // Two models that learn nothing agree too.
 }
 
-/// Two steps of a small model of each family, with a window where it can have one.
+/// Odd steps pack documents, if there are more than two.
+bool compare_family(Gpu& gpu, const quern::DecoderConfig& sizes, int count) {
+  const quern::Decoder<Gpu> model(sizes, {.seed = 1}, gpu);
+  quern::Optimizer<quern::Muon, quern::AdamW, Gpu> optimizer(model.parameters());
+  quern::test::CpuTwin twin(sizes, {.seed = 1}, {});
+  bool agree = true;
+  for (int step = 0; step < count; ++step) {
+    quern::Batch batch = batch_at(2 * step);
+    batch.length = sizes.context;
+    for (auto* ids : {&batch.inputs, &batch.labels}) ids->resize(rows * batch.length);
+    for (Index at = 0; count > 2 && step % 2 == 1 && at < rows * batch.length; ++at)
+      batch.positions.push_back(static_cast<std::int32_t>(at % batch.length % 7));
+    const quern::test::StepErrors errors = twin.step(model, optimizer, batch);
+    agree = agree && errors.within_bounds();
+    std::printf("%-10s step %d: share of the bound: loss %.3f, gradients %.3f\n",
+                std::string(name_of(sizes.family)).c_str(), step + 1, errors.loss, errors.gradients);
+  }
+  return agree;
+}
+
+/// Two steps of a small model of each family, with a window where it can have one, and ten of each hybrid.
 bool compare_families(Gpu& gpu) {
   bool agree = true;
   for (const std::string& name : quern::family_names()) {
@@ -79,18 +100,12 @@ bool compare_families(Gpu& gpu) {
     } catch (const quern::InputError&) {
       sizes.window = 0;
     }
-    const quern::Decoder<Gpu> model(sizes, {.seed = 1}, gpu);
-    quern::Optimizer<quern::Muon, quern::AdamW, Gpu> optimizer(model.parameters());
-    quern::test::CpuTwin twin(sizes, {.seed = 1}, {});
-    for (int step = 0; step < 2; ++step) {
-      quern::Batch batch = batch_at(2 * step);
-      batch.length = sizes.context;
-      for (auto* ids : {&batch.inputs, &batch.labels}) ids->resize(rows * batch.length);
-      const quern::test::StepErrors errors = twin.step(model, optimizer, batch);
-      agree = agree && errors.within_bounds();
-      std::printf("%-10s step %d: share of the bound: loss %.3f, gradients %.3f\n", name.c_str(), step + 1, errors.loss,
-                  errors.gradients);
-    }
+    agree = compare_family(gpu, sizes, 2) && agree;
+  }
+  for (quern::DecoderConfig sizes :
+       quern::test::hybrid_families({.vocab = config.vocab, .width = 32, .heads = 2, .ffn = 32, .context = 12})) {
+    if (sizes.experts.count > 0) sizes.experts.balancing = 0.1;
+    agree = compare_family(gpu, sizes, steps) && agree;
   }
   return agree;
 }

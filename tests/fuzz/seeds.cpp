@@ -117,6 +117,15 @@ Seeds config(const TempDir&) {
        model(R"({"model_type": "gemma3", "text_config": {"sliding_window_pattern": 2, "rope_parameters":
              {"full_attention": {"rope_type": "yarn", "factor": 2}}, )" +
              sizes + "}"),
+       model(R"({"model_type": "lfm2", "full_attn_idxs": [1], "block_ffn_dim_multiplier": 1.5, "conv_L_cache": 2, )" +
+             sizes),
+       model(R"({"model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 2, )" + sizes),
+       model(R"({"model_type": "qwen3_moe", "num_experts": 9, "mlp_only_layers": [0], "decoder_sparse_step": 2, )" +
+             sizes),
+       model(R"({"model_type": "gemma4_text", "vocab_size_per_layer_input": 1, "num_kv_shared_layers": 0,
+             "per_layer_config": {"1": {"head_dim": 4}}, "enable_moe_block": true, "num_experts": 2, "top_k_experts": 1,
+             "moe_intermediate_size": 4, )" +
+             sizes),
        model(R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "layer_norm_epsilon": 1e-5})")},
       {"\"ministral3\"", "\"olmo3\"", "\"smollm3\"", "\"granitemoehybrid\"", "\"nanochat\"", "\"dynamic\"",
        "\"mistral\"", "\"qwen2\"", "\"max_window_layers\"", "\"rope_parameters\"", "\"rope_theta\""}};
@@ -173,12 +182,13 @@ Seeds chat_template(const TempDir&) {
            "[ARGS]"}};
 }
 
-/// Models of one layer, whose bytes are mostly metadata. Between them they have both kinds of tokenizer, and floats,
-/// groups and blocks.
+/// Models of a layer or two, whose bytes are mostly metadata. Between them they have both kinds of tokenizer, and
+/// floats, groups and blocks.
 Seeds gguf(const TempDir& folder) {
   const auto model = [&](DecoderConfig config, GgufType type, const Tokenizer* tokenizer) {
-    config.layers = config.heads = 1;
-    const auto ones = [](const TensorSpec& tensor, DType dtype, double) {
+    config.heads = 1;
+    config.layers = std::max<Index>(config.layers, 1);
+    const auto ones = [](const TensorSpec& tensor, DType dtype) {
       return std::vector(bytes_of(dtype, tensor.shape().size()), std::byte{0x3C});
     };
     detail::GgufExport{config.resolved(), nullptr, tokenizer, {.type = type, .calibrate = false}, 1, ones, {}}.save(
@@ -192,14 +202,21 @@ Seeds gguf(const TempDir& folder) {
   const Tokenizer scoring = Tokenizer::from_json(sentencepiece_json().dump());
   const RopeScaling yarn{.factor = 2, .high_turns = 32, .kind = RopeScalingKind::yarn};
   const RopeScaling longrope{.kind = RopeScalingKind::longrope, .short_divisors = {1}, .long_divisors = {2}};
-  return {{model({.vocab = 4, .width = 32, .ffn = 32, .rope_scaling = RopeScaling{}}, GgufType::q5_0, &merging),
-           model({.vocab = 4, .width = 32, .ffn = 32, .family = family_named("ministral3"), .rope_scaling = yarn},
-                 GgufType::q4_1, &merging),
-           model({.vocab = 4, .width = 2, .ffn = 2, .family = family_named("phi3"), .rope_scaling = longrope},
-                 GgufType::f32, &merging),
-           model({.vocab = scoring.vocab(), .width = 2, .ffn = 2, .window = 3, .family = family_named("gemma3")},
-                 GgufType::f16, &scoring)},
-          {"qwen2", "olmo2", "granite", "smollm3", "gpt2", "tekken", "linear", "split.count"}};
+  return {
+      {model({.vocab = 4, .width = 32, .ffn = 32, .rope_scaling = RopeScaling{}}, GgufType::q5_0, &merging),
+       model({.vocab = 4, .width = 32, .ffn = 32, .family = family_named("ministral3"), .rope_scaling = yarn},
+             GgufType::q4_1, &merging),
+       model({.vocab = 4, .width = 2, .ffn = 2, .family = family_named("phi3"), .rope_scaling = longrope},
+             GgufType::f32, &merging),
+       model({.vocab = scoring.vocab(), .width = 2, .ffn = 2, .window = 3, .family = family_named("gemma3")},
+             GgufType::f16, &scoring),
+       model({.vocab = 4, .width = 2, .ffn = 2, .family = family_named("qwen3_moe"), .experts = {2, 1, 2}},
+             GgufType::f16, &merging),
+       model({.vocab = 4, .layers = 2, .width = 2, .ffn = 2, .family = family_named("lfm2"), .recurrent_layers = {0}},
+             GgufType::f16, &merging),
+       model({.vocab = 4, .layers = 2, .width = 2, .ffn = 2, .window = 3, .family = family_named("gemma4")},
+             GgufType::f16, &merging)},
+      {"qwen2", "olmo2", "granite", "smollm3", "gpt2", "tekken", "linear", "split.count"}};
 }
 
 // NOLINTBEGIN(bugprone-suspicious-missing-comma): a seed is several lines

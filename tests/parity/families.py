@@ -4,6 +4,8 @@ import transformers as hf
 
 # transformers keeps the padding token's row from its gradient.
 NO_IDS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+# Its grouped product of experts has no float64, and no odd sizes.
+EAGER = {"experts_implementation": "eager"}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.5}
 
 
@@ -18,6 +20,96 @@ def longrope(count, original=32):
         "short_factor": short,
         "long_factor": long,
         "original_max_position_embeddings": original,
+    }
+
+
+def hybrid_families(sizes):
+    head = sizes["hidden_size"] // sizes["num_attention_heads"]
+    linear, full, sliding = "linear_attention", "full_attention", "sliding_attention"
+    experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    gemma = {"sliding_window": 7, "head_dim": 32, "vocab_size_per_layer_input": sizes["vocab_size"]}
+    return {
+        "lfm2": hf.Lfm2Config(**sizes, full_attn_idxs=[2], block_multiple_of=64, block_ffn_dim_multiplier=1.3),
+        "lfm2-odd": hf.Lfm2Config(
+            **sizes,
+            layer_types=[full, "conv", full, "conv"],
+            conv_L_cache=5,
+            conv_bias=True,
+            block_auto_adjust_ff_dim=False,
+            head_dim=head + 2,
+            norm_eps=1e-3,
+            tie_word_embeddings=False,
+        ),
+        "qwen3_5": hf.Qwen3_5TextConfig(
+            **sizes,
+            head_dim=32,
+            linear_key_head_dim=32,
+            linear_value_head_dim=32,
+            linear_num_key_heads=2,
+            linear_num_value_heads=8,
+            tie_word_embeddings=True,
+        ),
+        "qwen3_5-odd": hf.Qwen3_5TextConfig(
+            **sizes,
+            layer_types=[linear, full, linear, linear],
+            head_dim=20,
+            attention_bias=True,
+            hidden_act="gelu_pytorch_tanh",
+            linear_conv_kernel_dim=2,
+            linear_key_head_dim=10,
+            linear_value_head_dim=19,
+            linear_num_key_heads=3,
+            linear_num_value_heads=3,
+            rope_parameters=yarn(partial_rotary_factor=0.6, mrope_section=[2, 2, 2], mrope_interleaved=True),
+        ),
+        "qwen3_moe": hf.Qwen3MoeConfig(**sizes, **experts, head_dim=32, norm_topk_prob=True, router_aux_loss_coef=0.0),
+        "qwen3_moe-odd": hf.Qwen3MoeConfig(
+            **sizes | {"num_experts": 40, "num_experts_per_tok": 3, "moe_intermediate_size": 9},
+            decoder_sparse_step=2,
+            mlp_only_layers=[1],
+            use_sliding_window=True,
+            sliding_window=7,
+            attention_bias=True,
+            hidden_act="gelu_pytorch_tanh",
+            router_aux_loss_coef=0.0,
+        ),
+        "gemma4": hf.Gemma4TextConfig(
+            **sizes | {"num_hidden_layers": 5},
+            **gemma,
+            layer_types=[sliding, sliding, full, sliding, full],
+            global_head_dim=64,
+            hidden_size_per_layer_input=64,
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+            final_logit_softcapping=3.0,
+        ),
+        "gemma4-experts": hf.Gemma4TextConfig(
+            **sizes | {"num_hidden_layers": 2},
+            **gemma,
+            global_head_dim=64,
+            hidden_size_per_layer_input=0,
+            attention_k_eq_v=True,
+            num_global_key_value_heads=1,
+            enable_moe_block=True,
+            num_experts=5,
+            top_k_experts=2,
+            moe_intermediate_size=64,
+        ),
+        "gemma4-odd": hf.Gemma4TextConfig(
+            **sizes,
+            **gemma | {"head_dim": 10},
+            layer_types=[full, sliding, full, full],
+            per_layer_config={layer: {"head_dim": 14, "num_key_value_heads": 4} for layer in [0, 2, 3]},
+            hidden_size_per_layer_input=5,
+            num_kv_shared_layers=2,
+            attention_bias=True,
+            tie_word_embeddings=False,
+            hidden_activation="silu",
+            rope_parameters={
+                full: {"rope_type": "proportional", "rope_theta": 90.0, "partial_rotary_factor": 0.6, "factor": 2.0},
+                sliding: {"rope_type": "linear", "rope_theta": 50.0, "factor": 3.0},
+            },
+        ),
     }
 
 
@@ -107,6 +199,7 @@ def newer_families(sizes):
         ),
         "arcee": hf.ArceeConfig(**long, head_dim=32, rope_parameters=yarn()),
         "arcee-odd": hf.ArceeConfig(**sizes, attention_bias=True, mlp_bias=True, hidden_act="silu"),
+        **hybrid_families(sizes),
         "nanochat-odd": hf.NanoChatConfig(
             **long, final_logit_softcapping=3.0, attention_bias=True, rope_parameters=yarn()
         ),

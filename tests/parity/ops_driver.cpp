@@ -207,6 +207,10 @@ const std::map<std::string, Value (*)(const Call&)> other_ops{
     {"split", [](const Call& c) { return c.op.split(c.x[0], c.axis(), c.options.at("sizes")).at(c.number("part")); }},
     {"causal_convolution",
      [](const Call& c) { return c.op.causal_convolution(c.x[0], c.x[1], {c.optional_input(2), c.optional_input(3)}); }},
+    {"gated_delta_rule",
+     [](const Call& c) {
+       return c.op.gated_delta_rule(c.x[0], c.x[1], c.x[2], {c.number("key_heads"), c.number("key_size")});
+     }},
     {"linear_log_probabilities",
      [](const Call& c) {
        return c.op.linear_log_probabilities(c.x[0], c.flag("frozen") ? c.x[1].detached() : c.x[1], c.x[2],

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tokenizer_texts as texts
 import torch
-from families import newer_families
+from families import EAGER, newer_families
 from llama_client import Llama, call
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model
@@ -49,7 +49,7 @@ TYPES = {"": "F16", "q8": "Q8_0", "q4": "Q4_0"}
 
 def saved(config, folder):
     torch.manual_seed(0)
-    model = scrambled(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    model = scrambled(AutoModelForCausalLM.from_config(config, dtype=torch.float32, **EAGER))
     model.save_pretrained(folder)
     return model
 
@@ -64,7 +64,8 @@ def rounded_by_gguf(model, kind):
     """The model with its matrices rounded by llama.cpp's own quantizer."""
     model, kind = copy.deepcopy(model), gguf.GGMLQuantizationType[kind]
     for name, weight in model.named_parameters():
-        if weight.dim() == 2 and "wpe" not in name:
+        is_matrix = weight.dim() == 2 or ".experts." in name
+        if is_matrix and not any(part in name for part in ["wpe", "in_proj_a", "in_proj_b", "mlp.gate.", "router"]):
             rows = weight.T if name.startswith("transformer.h.") else weight
             rows.copy_(torch.tensor(gguf.dequantize(gguf.quantize(rows.contiguous().numpy(), kind), kind)))
     return model

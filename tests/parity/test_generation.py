@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 import transformers as hf
-from families import newer_families
+from families import EAGER, newer_families
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SIZES = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
@@ -22,14 +22,14 @@ FAMILIES = {
     "qwen3": hf.Qwen3Config(**SIZES, **COMMON, head_dim=32),
     "gpt2": hf.GPT2Config(n_embd=64, n_layer=2, n_head=4, **COMMON),
 } | newer_families(SIZES | COMMON)
-for name in ["gemma3", "olmo2"]:
+for name in ["gemma3", "olmo2", "gemma4", "gemma4-experts"]:
     FAMILIES[name].tie_word_embeddings = False  # With random weights they would only repeat the last token.
 PROMPTS = ["a", "Grüße aus Köln", "A prompt that is far longer than the window, and than a chunk too.", "b c d"]
 
 
 def save_random(family, folder):
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(FAMILIES[family]).eval()
+    model = hf.AutoModelForCausalLM.from_config(FAMILIES[family], **EAGER).eval()
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)

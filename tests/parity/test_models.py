@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import NO_IDS, longrope, newer_families
+from families import EAGER, NO_IDS, longrope, newer_families
 from huggingface_hub.errors import StrictDataclassError
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -66,18 +66,37 @@ def scrambled(model):
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight) * weight.requires_grad
+        for name, value in model.state_dict().items():
+            if name.endswith("layer_scalar") and value == 1:
+                value += 0.1 * torch.randn(1)
+            if name.endswith("dt_bias") and value.min() > 0:  # A new model forgets at once.
+                value -= 6 * torch.rand_like(value) + 2
     return model.eval()
 
 
 def random_model(name):
     torch.manual_seed(0)
-    return scrambled(AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.float32))
+    return scrambled(AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.float32, **EAGER))
 
 
 def load(folder, dtype=torch.float32):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **EAGER)
     assert not any(report.values())
     return model
+
+
+def as_ours(name, gradient, model):
+    """Our name and layout for a parameter's gradient. Experts are stacked, and a filter has two axes."""
+    name = name.removeprefix("base_model.model.").replace(".default.", ".").removesuffix(".default")
+    if name.startswith("transformer.h.") and gradient.dim() == 2:
+        return name, gradient.T
+    if ".experts." in name and ".lora_" in name:
+        name = name.replace(".experts.lora_", ".experts.down_proj.lora_").replace(".base_layer.", ".gate_up_proj.")
+        if ".lora_B." in name:
+            gradient = gradient.unflatten(1, (-1, model.config.num_experts)).permute(2, 0, 1)
+    elif ".experts." in name:
+        name += ".weight"
+    return name, gradient.flatten(0, 1) if gradient.dim() == 3 else gradient
 
 
 def results(model, inputs, labels):
@@ -90,10 +109,9 @@ def results(model, inputs, labels):
         loss.backward()
         found["loss"] = loss.detach()
         for name, weight in model.named_parameters():
-            stored_transposed = name.startswith("transformer.h.") and weight.dim() == 2
-            ours = name.removeprefix("base_model.model.").replace(".default.", ".").removesuffix(".default")
             if weight.requires_grad:
-                found[f"gradient.{ours}"] = (weight.grad.T if stored_transposed else weight.grad).clone()
+                ours, gradient = as_ours(name, weight.grad, model)
+                found[f"gradient.{ours}"] = gradient.clone()
     return found
 
 
@@ -186,6 +204,17 @@ def test_a_model_that_was_not_loaded_is_described_rightly(bin_dir, tmp_path, nam
             {"no_rope_layers": None, "no_rope_layer_interval": 3, "layer_types": None, "rope_parameters": None},
         ),
         ("ministral3", {"rope_parameters": None}),
+        ("lfm2", {"layer_types": None, "block_ff_dim": 80, "intermediate_size": 7, "rope_parameters": None}),
+        ("qwen3_5", {"layer_types": None, "partial_rotary_factor": None, "rope_parameters": None}),
+        ("qwen3_moe", {"num_local_experts": None, "num_experts": 5, "norm_topk_prob": None}),
+        (
+            "gemma4",
+            {"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1, "rope_parameters": None},
+        ),
+        (
+            "gemma4-experts",
+            {"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1, "layer_types": None},
+        ),
         ("ministral-odd", {"model_type": "mistral"}),
         ("nanochat-odd", {"final_logit_softcapping": None}),
         ("llama", {"architectures": ["FSDPLlamaForCausalLM"], "auto_map": {"AutoModelForCausalLM": "absent.Model"}}),
@@ -230,6 +259,12 @@ ADAPTERS = {
         "olmo3",
         "ministral3",
         "nanochat-odd",
+        "lfm2",
+        "qwen3_5",
+        "qwen3_moe",
+        "qwen3_moe-odd",
+        "gemma4",
+        "gemma4-experts",
     ]
 }
 
@@ -239,6 +274,8 @@ WITH_ROWS = [
     for name, target, rows in [
         ("smollm2", "q_proj", [96, 3, 40]),
         ("gemma3", "q_proj", [5]),
+        ("gemma4", "q_proj", [5]),
+        ("gemma4", "q_proj", {"embed_tokens": [5], "embed_tokens_per_layer": [5, 8]}),
         ("gpt2", "c_attn", [7, 1]),
         ("mistral", "v_proj", {"embed_tokens": [2, 9], "lm_head": [9, 50, 51]}),
         ("mistral", "v_proj", [2, 9]),

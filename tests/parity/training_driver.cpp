@@ -66,7 +66,8 @@ void train_model(Job& job, const std::string& folder, const Rules&... rules) {
 void run_model(Job& job, const std::string& folder) {
   const std::filesystem::path adapter_folder = job.input.metadata().at("adapter");
   const std::filesystem::path saved = job.input.metadata().at("saved");
-  auto model = load_pretrained<Cpu>(folder, {.frozen = !adapter_folder.empty()});
+  auto model = load_pretrained<Cpu>(folder, {.frozen = !adapter_folder.empty(),
+                                             .int8_activations = !job.input.metadata().contains("float_activations")});
   const auto adapter = adapter_folder.empty() ? Adapter<Cpu>() : load_adapter(model, adapter_folder);
   model.attach(adapter);
   job.put("logits", model.logits(job.at_step("inputs", 0).to_vector<TokenId>()));
@@ -77,6 +78,7 @@ void run_model(Job& job, const std::string& folder) {
   const Loss<Cpu> loss = model.loss(Batch{shape[0], shape[1], ids("inputs"), ids("labels")});
   loss.backward();
   job.put("loss", loss.sum);
+  if (job.input.metadata().contains("terms")) job.put("term." + loss.terms.at(0).name, loss.terms.at(0).sum);
   for (const auto& parameter : model.parameters()) {
     if (!parameter.frozen()) job.put("gradient." + parameter.name(), parameter.gradient());
   }

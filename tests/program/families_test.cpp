@@ -22,9 +22,14 @@ struct Workspace : ProgramDir {
     return outcome.out;
   }
 
+  /// A hybrid's last layer attends.
+  static std::string layers_for(const std::string& family) {
+    return family == "lfm2" || family == "qwen3_5" ? "2" : "1";
+  }
+
   void train(const std::string& family) const {
-    succeeds("train --text text --family " + family +
-             " --layers 1 --seq 48 --batch 2 --steps 60 --sample-tokens 0 --out run");
+    succeeds("train --text text --family " + family + " --layers " + layers_for(family) +
+             " --seq 48 --batch 2 --steps 60 --sample-tokens 0 --out run");
   }
 
   bool continues(const std::string& model) const {
@@ -51,6 +56,28 @@ TEST_CASE("each family trains from scratch, is quantized, and still writes its t
                            std::string(family == "qwen3" ? "qwen2" : "qwen3"),
                        "qwen"));
   }
+}
+
+TEST_CASE("each hybrid resumes exactly, goes to GGUF, and is fine-tuned from there") {
+  for (const std::string family : {"lfm2", "qwen3_5", "qwen3_moe --experts 4", "gemma4 --window 8 --experts 3"}) {
+    CAPTURE(family);
+    const Workspace here;
+    const std::string train =
+        "train --text text --layers 2 --width 64 --seq 48 --batch 2 --steps 12 --save-every 4 "
+        "--sample-tokens 0 --family " +
+        family;
+    here.succeeds(train + " --out run");
+    here.succeeds(train + " --out again --resume-from " +
+                  detail::list_folder(here / "run/checkpoints").front().string());
+    CHECK((here.weights("again") == here.weights("run")));
+    CHECK(here.metrics("run").back().contains("terms") == (family.find("experts") != std::string::npos));
+    here.succeeds("convert --model run/model --quantize q8 --out m.gguf");
+    CHECK(here.learns("--model m.gguf --lora-rank 4 --pack --seq 64", "tuned"));
+    here.succeeds("generate --prompt a --max-tokens 3 --model m.gguf --adapter tuned/adapter");
+    CHECK(here.learns("--model run/model --precision bf16 --recompute", "full"));
+  }
+  CHECK(Workspace().refuses("train --text text --seq 8 --experts 4 --out run", "--experts needs --family"));
+  CHECK(Workspace().refuses("train --text text --seq 8 --balancing-loss 0.1 --out run", "leave out --balancing-loss"));
 }
 
 TEST_CASE("a GGUF file is generated from, evaluated and fine-tuned") {

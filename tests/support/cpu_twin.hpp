@@ -67,6 +67,7 @@ class CpuTwin {
 
     const double bound = gradient_bound(actual[0].value().dtype(), layers_, batch.rows * batch.length);
     for (std::size_t i = 0; i < actual.size(); ++i) {
+      if (actual[i].frozen()) continue;
       const Tensor<Cpu> gradient = to_cpu(gradients[i]);
       keep_worst(errors.gradients, relative_distance(gradient.to_vector(), probes[i].gradient().to_vector()) / bound);
       followers[i].set_gradient(gradient);

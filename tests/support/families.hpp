@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "support/hybrids.hpp"
 #include "support/tensors.hpp"
 
 namespace quern::test {
@@ -42,6 +43,7 @@ inline std::vector<DecoderConfig> every_family() {
   add("olmo3").window = 3;
   add("ministral3").rope_scaling = {2, 1, 32, 16, RopeScalingKind::yarn, 1.25};
   all.back().settings = {{"llama_4_scaling_beta", 0.5}};
+  for (const DecoderConfig& config : hybrid_families(all.front())) all.push_back(config);
   for (const std::string& name : family_names()) {
     if (name != "gpt2" && std::ranges::count(all, family_named(name), &DecoderConfig::family) == 0) add(name);
   }

@@ -23,7 +23,12 @@ inline const std::set<std::string_view> documented_gpu_fallbacks{"round_to_int8"
                                                                  "causal_convolution_backward",
                                                                  "random_fill",
                                                                  "dropout",
-                                                                 "linear_log_probabilities"};
+                                                                 "linear_log_probabilities",
+                                                                 "gated_delta_rule",
+                                                                 "gated_delta_rule_backward",
+                                                                 "grouped_matmul",
+                                                                 "grouped_weight_gradient",
+                                                                 "grouped_quantized_matmul"};
 
 template <Backend B>
 std::set<std::string_view> fallbacks_of() {

@@ -123,6 +123,30 @@ TEST_CASE("the gradients of other families, and of an adapter on quantized weigh
         gradient_bound(DType::f32, sizes.layers, rows * length) * test::length(expected));
 }
 
+TEST_CASE("ten steps of each hybrid match the Cpu backend, and so does its greedy text", "[models]") {
+  DecoderConfig sizes =
+      hybrid_families({.vocab = config.vocab, .width = 32, .heads = 2, .ffn = 32})[GENERATE(0, 1, 2, 3)];
+  if (sizes.experts.count > 0) sizes.experts.balancing = 0.1;
+  Tpu tpu;
+  const Decoder<Tpu> model(sizes, {.seed = 1}, tpu);
+  Optimizer<Muon, AdamW, Tpu> optimizer(model.parameters(), scheduled);
+  CpuTwin twin(sizes, {.seed = 1}, scheduled);
+  for (int step = 0; step < 10; ++step) {
+    const StepErrors errors = twin.step(model, optimizer, batch_at(step));
+    CAPTURE(name_of(sizes.family), step, errors.loss, errors.gradients, errors.adamw_weights);
+    CHECK(errors.within_bounds());
+  }
+
+  Cpu cpu({.threads = 1});
+  const auto on_cpu = scrambled_on(cpu, sizes);
+  const auto on_tpu = scrambled_on(tpu, sizes);
+  const std::vector prompts{random_ids(5, sizes.vocab, 1), random_ids(7, sizes.vocab, 2)};
+  const GenerateOptions options{.max_tokens = 12, .temperature = 0, .repetition_penalty = 2};
+  const auto wanted = Generator(on_cpu).generate_batch(prompts, options),
+             got = Generator(on_tpu).generate_batch(prompts, options);
+  for (std::size_t i = 0; i < prompts.size(); ++i) CHECK(got[i].ids == wanted[i].ids);
+}
+
 TEST_CASE("greedy generation matches the Cpu backend, and compiles nothing for a token or a like prompt", "[models]") {
   DecoderConfig sizes = config;
   sizes.window = GENERATE(0, 6);

@@ -4,6 +4,7 @@
 #include "quern/data/token_source.hpp"
 #include "quern/dist/sharded_optimizer.hpp"
 #include "quern/train/train.hpp"
+#include "support/hybrids.hpp"
 #include "support/tensors.hpp"
 #include "support/thread_ranks.hpp"
 
@@ -12,14 +13,14 @@ namespace quern::test::memory_of_training {
 constexpr Index length = 64;
 const DecoderConfig config{.vocab = 2048, .layers = 6, .width = 128, .heads = 4, .kv_heads = 2};
 
-double measured_peak(const TrainingBytesOptions& plan) {
+double measured_peak(const TrainingBytesOptions& plan, const DecoderConfig& sizes = config) {
   Cpu backend({.threads = 1});
   ModelOptions<Cpu> options{.precision = plan.precision,
                             .frozen = plan.lora.rank > 0,
                             .int8_activations = false,
                             .int8_training = plan.int8_training};
   if (plan.bits > 0) options.quantization = {{.bits = plan.bits, .group = 32, .scale_dtype = DType::f16}};
-  Decoder<Cpu> model(config, options, backend);
+  Decoder<Cpu> model(sizes, options, backend);
   model.recompute_activations(plan.recompute);
   if (plan.lora.rank > 0) model.add_adapter(plan.lora);
   Optimizer<Muon, AdamW> optimizer = plan.muon ? Optimizer<Muon, AdamW>(model.parameters()) : Optimizer<Muon, AdamW>();
@@ -52,6 +53,28 @@ TEST_CASE("the estimate of memory is near the peak") {
     CAPTURE(estimate, peak);
     // It leaves out the kernels' scratch and the rows' statistics, which do not grow with the model's weights.
     CHECK(std::abs(estimate - peak) < 3e6);
+  }
+}
+
+TEST_CASE("the estimate of memory is near the peak of a hybrid") {
+  for (DecoderConfig sizes : hybrid_families({.vocab = config.vocab, .width = 256, .heads = 4, .kv_heads = 2})) {
+    if (sizes.experts.count > 0) sizes.experts = {.count = 8, .per_token = 4, .ffn = 128};
+    if (sizes.settings.find("linear_key_head_dim")) sizes.settings["linear_key_head_dim"] = 128;
+    if (!sizes.recurrent_layers.empty()) {
+      sizes.layers = 4;
+      sizes.recurrent_layers = {0, 1, 2};
+    }
+    for (const TrainingBytesOptions& plan :
+         std::vector<TrainingBytesOptions>{{.tokens = 1024, .muon = true},
+                                           {.tokens = 1024, .recompute = true},
+                                           {.tokens = 1024, .lora = {.rank = 8}, .int8_training = true}}) {
+      const double estimate = training_bytes(sizes, plan), peak = measured_peak(plan, sizes);
+      CAPTURE(name_of(sizes.family), plan.recompute, plan.lora.rank, estimate, peak);
+      CHECK(std::abs(estimate - peak) < 0.1 * peak);  // as docs/reports.md says
+    }
+    const LoraOptions lora{.rank = 3};
+    CHECK(detail::DecoderCounts(sizes, lora).adapter ==
+          static_cast<double>(count_weights(Decoder<Cpu>(sizes).add_adapter(lora).parameters())));
   }
 }
 

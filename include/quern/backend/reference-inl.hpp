@@ -6,6 +6,8 @@
 #include "quern/backend/reference/arithmetic.hpp"
 #include "quern/backend/reference/attention.hpp"
 #include "quern/backend/reference/axis.hpp"
+#include "quern/backend/reference/delta_rule.hpp"
+#include "quern/backend/reference/grouped.hpp"
 #include "quern/backend/reference/int8.hpp"
 #include "quern/backend/reference/layers.hpp"
 #include "quern/backend/reference/movement.hpp"

@@ -33,8 +33,11 @@ class Reader {
 
   /// Adds the feeds to their slots, and writes a row of logits for each output.
   virtual void read(std::span<const CacheFeed> feeds, std::span<float> logits) = 0;
-  /// Cuts a slot's sequence to `length`, or to nothing if it cannot go on from there, and returns which.
+  /// Cuts a slot's sequence to `length`, or further if it cannot go on from there, and returns what is left.
   virtual Index rewind(Index slot, Index length) = 0;
+  /// Whether a sequence can be rewound only to where `snapshot` was called.
+  virtual bool needs_snapshots() const { return false; }
+  virtual void snapshot(Index /*slot*/) {}
   /// Whether what a slot holds can serve a sequence of this length.
   virtual bool serves(Index /*slot*/, Index /*length*/) const { return true; }
   virtual void reserve(Index slots, Index tokens) = 0;
@@ -113,9 +116,11 @@ class CachedReader final : public ModelReader<M> {
     }
   }
   Index rewind(Index slot, Index length) override {
-    cache_.rewind(slot, cache_.can_rewind(slot, length) ? length : 0);
+    cache_.rewind(slot, cache_.rewindable(slot, length));
     return cache_.length(slot);
   }
+  bool needs_snapshots() const override { return cache_.is_recurrent(); }
+  void snapshot(Index slot) override { cache_.snapshot(slot); }
   void reserve(Index slots, Index tokens) override { cache_.reserve(slots, tokens); }
   /// The tokens that stay are read again at new positions, so making room for many at once keeps that rare.
   Index kept_of(Index context) const override { return ceil_div(context, 2); }

@@ -39,7 +39,11 @@ QUERN_INLINE Index Scheduler::unread(const Sequence& sequence) const {
 }
 
 QUERN_INLINE Index Scheduler::piece(const Sequence& sequence) const {
-  const Index length = std::min(unread(sequence), limits_.chunk);
+  // A chat's next prompt may differ in the last tokens of this one, such as an opening of reasoning that the template
+  // drops from earlier turns. They get a pass of their own, so that there is a snapshot before them.
+  constexpr Index tail = 16;
+  const bool holds_back = reader_->needs_snapshots() && !sequence.started() && unread(sequence) > 2 * tail;
+  const Index length = std::min(unread(sequence) - (holds_back ? tail : 0), limits_.chunk);
   return held_[sequence.slot].empty() ? length : reader_->unpadded(length);
 }
 
@@ -124,6 +128,9 @@ QUERN_INLINE void Scheduler::run(const Group& group) {
   }
   logits_.resize(std::max<Index>(std::ssize(logits_), outputs * limits_.vocab));
   try {
+    for (const Sequence* sequence : group) {
+      if (!sequence->started()) reader_->snapshot(sequence->slot);
+    }
     reader_->read(feeds, std::span(logits_).first(outputs * limits_.vocab));
     for (const CacheFeed& feed : feeds)
       held_[feed.slot].insert(held_[feed.slot].end(), feed.ids.begin(), feed.ids.end());

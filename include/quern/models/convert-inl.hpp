@@ -117,7 +117,7 @@ QUERN_INLINE std::vector<std::string> convert_warnings(const ConvertOptions& opt
   if (source.quantization && quantizes(options)) {
     warnings.emplace_back("the source is quantized already, so its weights are rounded twice");
   }
-  if (source.is_text_half) warnings.emplace_back(text_half_warning);
+  for (const std::string& warning : left_out_warnings(source)) warnings.push_back(warning);
   if (!writes_gguf(options)) {
     if (const Index window = source.config.window; options.bits != 0 && window > 0 && window < source.config.context) {
       warnings.push_back(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <span>
@@ -20,7 +21,7 @@
 
 namespace quern {
 
-/// A transformer of any ModelFamily. Its parameters have Hugging Face's names, and its matrices are all
+/// A model of any ModelFamily. Its parameters have Hugging Face's names, and its matrices are all
 /// [outputs, inputs]. Copies share them.
 template <Backend B>
 class Decoder : public Module<B> {
@@ -42,7 +43,14 @@ class Decoder : public Module<B> {
   /// Has this copy keep only each layer's input for the backward pass, at the cost of one more forward pass.
   void recompute_activations(bool enabled) { recompute_ = enabled; }
 
-  /// The summed cross-entropy of the batch's labels.
+  /// Gives this copy another weight for the experts' balancing loss than its config has.
+  void balance_experts(double weight) {
+    detail::require(config_.experts.count > 0, "the model has no experts to balance; leave out `balance_experts`");
+    detail::require(weight >= 0 && std::isfinite(weight), "`balance_experts` cannot be ", weight);
+    balancing_ = weight;
+  }
+
+  /// The summed cross-entropy of the batch's labels. With experts, it has a term "balancing" while gradients are on.
   Loss<B> loss(const Batch& padded) const;
   /// This loss does not shift labels, so with these it would teach the model to copy its input.
   Loss<B> loss(const UnshiftedBatch&) const = delete;
@@ -81,6 +89,14 @@ class Decoder : public Module<B> {
     std::size_t layout;  // 0 for the one with no angles, or else 1 + its place among the rotaries
   };
 
+  /// A forward pass on its way through the layers.
+  struct Flow {
+    Tensor<B> x;
+    std::vector<Tensor<B>> own_inputs;   // by layer
+    std::vector<KeysAndValues<B>> lent;  // likewise
+    ExpertLoad<B> load{};
+  };
+
   WeightMatrix<B> make_embedding(std::string_view name, Index rows, const MatrixOptions& how = {});
   std::vector<Layer> make_layers();
   void finish();
@@ -91,9 +107,18 @@ class Decoder : public Module<B> {
   /// The first layer's input, for positions [sequences or 1, length].
   Tensor<B> embed(const Tensor<B>& ids, const Tensor<B>& positions) const;
 
-  /// What the head multiplies: the `wanted` rows of [sequences * length, width], or all of them. `longest` is the
-  /// length that RoPE is scaled for.
-  Tensor<B> final_states(const Batch& batch, const Tensor<B>& wanted, Index longest) const;
+  Flow start(const Tensor<B>& ids, const Tensor<B>& positions) const;
+
+  /// Runs the layers from `first` to before `last`. Of the model's last, it keeps only the `wanted` rows, if given.
+  void advance(Flow& flow, const Layouts& layouts, std::size_t first, std::size_t last, const Tensor<B>& wanted) const;
+
+  /// `longest` is the length that RoPE is scaled for, and `counted` is as in SequenceLayout.
+  Flow read(const Batch& batch, const Tensor<B>& wanted, Index longest, const Tensor<B>& counted = {}) const;
+
+  /// What the head multiplies: the `wanted` rows of [sequences * length, width], or all of them.
+  Tensor<B> final_states(const Batch& batch, const Tensor<B>& wanted, Index longest) const {
+    return before_head(read(batch, wanted, longest).x);
+  }
 
   Tensor<B> before_head(const Tensor<B>& x) const {
     const double scale = architecture().head.scale;
@@ -110,6 +135,11 @@ class Decoder : public Module<B> {
     return {1, std::ssize(ids), {ids.begin(), ids.end()}};
   }
 
+  /// How many of the first layers keep something in a cache.
+  std::size_t storing_layers() const {
+    return std::ranges::count_if(architecture().layers, [](const LayerSpec& layer) { return !layer.keys_from(); });
+  }
+
   static Index longest_in(const Batch& batch) {
     return batch.positions.empty() ? batch.length : Index{std::ranges::max(batch.positions)} + 1;
   }
@@ -120,6 +150,7 @@ class Decoder : public Module<B> {
   Op<B> op_{this->backend()};
   std::vector<Rotary<B>> rotaries_;
   bool recompute_ = false;
+  double balancing_ = config_.experts.balancing;
 
   // In the order of Architecture::tensors.
   WeightMatrix<B> embedding_ = make_embedding(architecture().embedding.name, vocab());
@@ -130,6 +161,7 @@ class Decoder : public Module<B> {
                 architecture().head.norm};
   WeightMatrix<B> head_ = embedding_;
   std::optional<WeightMatrix<B>> positions_;
+  std::optional<detail::LayerEmbeddings<B>> layer_embeddings_;
 };
 
 template <Backend B>
@@ -162,8 +194,9 @@ auto Decoder<B>::make_layers() -> std::vector<Layer> {
   for (const LayerSpec& spec : architecture().layers) {
     const Index number = std::ssize(layers);
     const auto* attention = std::get_if<AttentionSpec>(&spec.mixer);
-    layers.push_back({std::make_shared<const detail::DecoderLayer<B>>(this->make(), architecture().layer_name(number),
-                                                                      config_.width, spec, number),
+    // The layers that share keys come last, so the others' places in a cache are their numbers.
+    layers.push_back({std::make_shared<const detail::DecoderLayer<B>>(this->make(), architecture(), number,
+                                                                      spec.keys_from().value_or(number)),
                       attention != nullptr ? layout_for(attention->rope) : 0});
   }
   return layers;
@@ -176,6 +209,7 @@ void Decoder<B>::finish() {
     head_ = this->make().matrix(std::string(Architecture::head_name), Role::head, embedding_.shape());
   if (embedding.positions > 0)
     positions_ = make_embedding(embedding.positions_name, embedding.positions, {.keeps_floats = true});
+  if (const auto& own = architecture().layer_embedding) layer_embeddings_.emplace(this->make(), architecture(), *own);
   this->make().close();
 }
 
@@ -183,7 +217,7 @@ template <Backend B>
 std::vector<CacheLayer> Decoder<B>::cache_layers() const {
   std::vector<CacheLayer> states;
   states.reserve(layers_.size());
-  for (const Layer& layer : layers_) states.push_back(layer.compute->cache_layer());
+  for (std::size_t i = 0; i < storing_layers(); ++i) states.push_back(layers_[i].compute->cache_layer());
   return states;
 }
 
@@ -212,23 +246,48 @@ Tensor<B> Decoder<B>::embed(const Tensor<B>& ids, const Tensor<B>& positions) co
 }
 
 template <Backend B>
-Tensor<B> Decoder<B>::final_states(const Batch& batch, const Tensor<B>& wanted, Index longest) const {
+auto Decoder<B>::start(const Tensor<B>& ids, const Tensor<B>& positions) const -> Flow {
+  Flow flow{embed(ids, positions), std::vector<Tensor<B>>(layers_.size()),
+            std::vector<KeysAndValues<B>>(layers_.size())};
+  if (layer_embeddings_) flow.own_inputs = (*layer_embeddings_)(ids, flow.x);
+  return flow;
+}
+
+template <Backend B>
+void Decoder<B>::advance(Flow& flow, const Layouts& layouts, std::size_t first, std::size_t last,
+                         const Tensor<B>& wanted) const {
+  using LayerFlow = detail::LayerFlow<B>;
+  for (std::size_t i = first; i < last; ++i) {
+    LayerFlow in{std::move(flow.x), std::move(flow.own_inputs[i])};
+    if (const auto lender = architecture().layers[i].keys_from()) in.shared = flow.lent[*lender];
+    const auto run = [compute = layers_[i].compute, layout = layouts[layers_[i].layout],
+                      rows = i + 1 == layers_.size() ? wanted : Tensor<B>()](LayerFlow input) {
+      return (*compute)(std::move(input), layout, rows);
+    };
+    LayerFlow out =
+        recompute_
+            ? LayerFlow::from(detail::recomputed_all(
+                  in.list(), [run](const std::vector<Tensor<B>>& all) { return run(LayerFlow::from(all)).list(); }))
+            : run(std::move(in));
+    flow.x = std::move(out.x);
+    flow.lent[i] = std::move(out.shared);
+    flow.load.add(out.load);
+  }
+}
+
+template <Backend B>
+auto Decoder<B>::read(const Batch& batch, const Tensor<B>& wanted, Index longest, const Tensor<B>& counted) const
+    -> Flow {
   detail::require(!positions_ || longest_in(batch) <= context(), "the model has learned ", context(),
                   " positions, so it cannot read a sequence of ", longest_in(batch));
-  SequenceLayout<B> plain{batch.rows, batch.length};
+  SequenceLayout<B> plain{.sequences = batch.rows, .length = batch.length, .counted = counted};
   if (!batch.positions.empty()) plain.document_positions = op_.upload(batch.positions, {batch.rows, batch.length});
   const Tensor<B> ids = op_.upload(batch.inputs, {std::ssize(batch.inputs)});
   const Tensor<B> positions = plain.document_positions ? plain.document_positions : op_.iota({1, batch.length}, 1);
   const Layouts layouts = with_angles(plain, positions, {&longest, 1});
-  Tensor<B> x = embed(ids, positions);
-  for (const Layer& layer : layers_) {
-    const auto run = [compute = layer.compute, layout = layouts[layer.layout],
-                      rows = &layer == &layers_.back() ? wanted : Tensor<B>()](Tensor<B> input) {
-      return (*compute)(std::move(input), layout, rows);
-    };
-    x = recompute_ ? recomputed(x, run) : run(std::move(x));
-  }
-  return before_head(x);
+  Flow flow = start(ids, positions);
+  advance(flow, layouts, 0, layers_.size(), wanted);
+  return flow;
 }
 
 template <Backend B>
@@ -237,10 +296,20 @@ Loss<B> Decoder<B>::loss(const Batch& padded) const {
   const Batch batch = detail::without_padding<B>(padded);
   const detail::ScoredTokens<B> scored(batch);
   const auto list = [&](const auto& values) { return op_.upload(values, {std::ssize(values)}); };
+  const DType wide = accumulator_of(this->precision());
+  Tensor<B> counted;
+  if (config_.experts.count > 0 && this->backend().tape_state().recording)
+    counted = op_.cast(op_.upload(detail::unpadded_tokens(batch), {std::ssize(batch.inputs), 1}), wide);
   // As in transformers, the batch's longest sequence, padding included, sets the frequencies for all.
-  const Tensor<B> states =
-      final_states(batch, scored.rows.empty() ? Tensor<B>() : list(scored.rows), longest_in(padded));
-  return {cross_entropy(head_, states, list(scored.labels), architecture().head.cap), batch.supervised()};
+  const Flow flow = read(batch, scored.rows.empty() ? Tensor<B>() : list(scored.rows), longest_in(padded), counted);
+  Loss<B> loss{cross_entropy(head_, before_head(flow.x), list(scored.labels), architecture().head.cap),
+               batch.supervised()};
+  if (!counted) return loss;
+  // It is a mean, and a term is a sum over the labels. The counts are data, so that every step is the same program.
+  const Tensor<B> rows = op_.maximum(op_.sum(flow.load.choices) / config_.experts.per_token, 1);
+  const Tensor<B> labels = op_.cast(op_.upload({static_cast<float>(loss.count)}, {}), wide);
+  loss.terms.push_back({"balancing", flow.load.balancing_loss(rows) * labels, balancing_});
+  return loss;
 }
 
 template <Backend B>
@@ -276,19 +345,36 @@ template <Backend B>
 Tensor<B> Decoder<B>::logits(const CachedPass<B>& pass) const {
   pass.check(vocab(), positions_ ? context() : 0);
   const NoGradients no_gradients(this->backend());
-  const Layouts layouts = with_angles({.sequences = pass.sequences(), .length = pass.length(), .cache = &pass},
-                                      pass.positions(), pass.whole_lengths());
-  Tensor<B> x = embed(pass.ids(), pass.positions());
-  for (const Layer& layer : std::span(layers_).first(layers_.size() - 1))
-    x = (*layer.compute)(std::move(x), layouts[layer.layout], {});
-  const Layer& last = layers_.back();
+  const auto layouts_of = [&](const CachedPass<B>& part) {
+    return with_angles({.sequences = part.sequences(), .length = part.length(), .cache = &part}, part.positions(),
+                       part.whole_lengths());
+  };
+  const auto wanted_of = [](const CachedPass<B>& part) {
+    return part.outputs().size() == part.ids().size() ? Tensor<B>() : part.outputs();
+  };
+  const Layouts layouts = layouts_of(pass);
+  const std::size_t storing = storing_layers();
+  Flow flow = start(pass.ids(), pass.positions());
   if (!pass.outputs()) {
-    last.compute->remember(x, layouts[last.layout]);
+    advance(flow, layouts, 0, storing - 1, {});
+    layers_[storing - 1].compute->remember(flow.x, layouts[layers_[storing - 1].layout]);
     return {};
   }
-  const bool every_row = pass.outputs().size() == pass.ids().size();
-  const Tensor<B> wanted = every_row ? Tensor<B>() : pass.outputs();
-  return head_logits(before_head((*last.compute)(std::move(x), layouts[last.layout], wanted)));
+  advance(flow, layouts, 0, storing, wanted_of(pass));
+  if (storing == layers_.size()) return head_logits(before_head(flow.x));
+
+  // The layers that share keys store nothing, so they need not read a prompt.
+  const CachedPass<B> tail = pass.tail();
+  const auto cut = [&](Tensor<B>& rows) {
+    if (!rows || tail.length() == pass.length()) return;
+    const Tensor<B> by_sequence = op_.reshape(rows, {pass.sequences(), pass.length(), -1});
+    rows =
+        op_.reshape(op_.slice(by_sequence, 1, pass.length() - tail.length(), tail.length()), {tail.ids().size(), -1});
+  };
+  cut(flow.x);
+  std::ranges::for_each(flow.own_inputs, cut);
+  advance(flow, layouts_of(tail), storing, layers_.size(), wanted_of(tail));
+  return head_logits(before_head(flow.x));
 }
 
 /// The model as it computes now, in weights of its own that do not train.
@@ -296,7 +382,8 @@ template <Backend B>
 Decoder<B> frozen_copy(const Decoder<B>& model) {
   const auto weights = detail::computed_weights(model);
   const auto copy_of = [&](const std::string& name, const Shape& /*shape*/) {
-    return Op<B>(model.backend()).cast(weights.at(name).read(), model.precision());
+    const Tensor<B> exact = weights.at(name).read();
+    return Op<B>(model.backend()).cast(exact, exact.rank() == 1 ? exact.dtype() : model.precision());
   };
   return Decoder<B>(model.config(), {.precision = model.precision(), .frozen = true, .weights = copy_of},
                     model.backend(), model.source() ? std::make_shared<ModelSource>(*model.source()) : nullptr);
@@ -307,7 +394,7 @@ namespace detail {
 /// The floats that one of the architecture's tensors stands for, with any adapter's update added.
 template <Backend B>
 Tensor<B> dense_weights(const Decoder<B>& model, const TensorSpec& tensor) {
-  if (tensor.columns > 0) return model.find_matrix(tensor.layer())->dense();
+  if (tensor.is_matrix()) return model.find_matrix(tensor.layer())->dense();
   return std::ranges::find(model.parameters(), tensor.name, &Parameter<B>::name)->master();
 }
 

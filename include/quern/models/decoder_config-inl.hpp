@@ -48,6 +48,32 @@ inline void resolve_sizes(DecoderConfig& config, const FamilyInfo& family) {
     require(layer >= 0 && layer < config.layers, "the model has no layer ", layer, " to leave without RoPE");
 }
 
+/// Sorts a list of layers, and drops what it repeats.
+inline void resolve_layers(std::vector<Index>& list, Index layers, const char* purpose) {
+  std::ranges::sort(list);
+  list.erase(std::unique(list.begin(), list.end()), list.end());
+  for (const Index layer : list)
+    require(layer >= 0 && layer < layers, "the model has no layer ", layer, " to ", purpose);
+}
+
+inline void resolve_experts(DecoderConfig& config) {
+  ExpertsConfig& experts = config.experts;
+  if (experts.count == 0)
+    return require(experts == ExpertsConfig(), "the model has settings for experts, but no experts");
+  constexpr Index most = 1 << 12;
+  require(experts.count >= 2 && experts.count <= most, "the model's experts must be from 2 to ", most, ", not ",
+          experts.count);
+  if (experts.per_token == 0) experts.per_token = 2;
+  require(experts.per_token >= 1 && experts.per_token <= experts.count, "a token cannot go to ", experts.per_token,
+          " of ", experts.count, " experts");
+  if (experts.ffn == 0) experts.ffn = round_up(ceil_div(config.ffn, experts.per_token), 32);
+  require(experts.ffn >= 1 && experts.ffn <= 1 << 24, "an expert's feed-forward size cannot be ", experts.ffn);
+  require(experts.balancing == 0 || is_positive(experts.balancing),
+          "the experts' balancing loss cannot have a weight of ", experts.balancing);
+  resolve_layers(experts.dense_layers, config.layers, "leave without experts");
+  require(std::ssize(experts.dense_layers) < config.layers, "the model has experts, but in no layer");
+}
+
 inline void check_rope(double theta, const std::optional<RopeScaling>& scaling, Index size, Index context) {
   require(is_positive(theta), "the model's rope_theta must be positive, not ", theta);
   if (!scaling) return;
@@ -94,6 +120,8 @@ inline void check_options(const DecoderConfig& config, const FamilyInfo& family)
   needs(Has::partial_rope, config.rotary_size != 0, "RoPE on a part of each head");
   needs(Has::window_rope, config.window_rope_theta != 0 || config.window_rope_scaling, "another RoPE in its windows");
   needs(Has::unrotated_layers, !config.unrotated_layers.empty(), "unrotated_layers");
+  needs(Has::recurrent_layers, !config.recurrent_layers.empty(), "recurrent_layers");
+  needs(Has::experts, config.experts != ExpertsConfig(), "experts");
 }
 
 inline void resolve_settings(DecoderConfig& config, const FamilyInfo& family) {
@@ -101,6 +129,9 @@ inline void resolve_settings(DecoderConfig& config, const FamilyInfo& family) {
     const double value = config.settings.fill(setting.key, setting.absent);
     require(is_positive(value) || (value == 0 && setting.may_be_off), "the model's ", setting.key,
             " must be positive, not ", value);
+    const double most = setting.kind == SettingKind::flag ? 1 : 1 << 16;
+    require(setting.kind == SettingKind::real || (value == std::floor(value) && value <= most), "the model's ",
+            setting.key, " must be a whole number up to ", most, ", not ", value);
   }
   for (const auto& [key, value] : config.settings)
     family.refuse(std::ranges::count(family.settings, key, &FamilySetting::key) == 0, key.c_str());
@@ -142,12 +173,16 @@ QUERN_INLINE DecoderConfig DecoderConfig::resolved() const {
   detail::check_options(config, info);
   detail::visit_family(family, [&](auto definition) { definition.complete(config); });
   detail::resolve_settings(config, info);
+  detail::resolve_layers(config.recurrent_layers, config.layers, "make recurrent");
+  detail::resolve_experts(config);
+  detail::visit_family(family, [&](auto definition) { definition.check(config); });
   return config;
 }
 
 QUERN_INLINE DecoderConfig DecoderConfig::usual() const {
   DecoderConfig config = resolved();
   detail::visit_family(family, [&](auto definition) { definition.make_usual(config); });
+  if (config.experts.count > 0 && config.experts.balancing == 0) config.experts.balancing = 0.01;
   return config.resolved();
 }
 

@@ -20,9 +20,10 @@ void save_gguf(const Decoder<B>& model, const std::filesystem::path& path, const
   detail::refuse_source_as_target(model.source(), path);
   const NoGradients no_gradients(model.backend());
   const Op<B> op(model.backend());
-  const auto weights = [&](const TensorSpec& tensor, DType dtype, double offset) {
+  const auto weights = [&](const TensorSpec& tensor, DType dtype) {
     Tensor<B> exact = detail::dense_weights(model, tensor);
-    if (offset != 0) exact = op.cast(exact, DType::f32) + offset;
+    if (tensor.is_gain_minus_one) exact = op.cast(exact, DType::f32) + 1;
+    if (tensor.is_log_of_negative) exact = op.negate(op.exp(exact));
     const Tensor<B> rounded = op.cast(exact, dtype);
     detail::require(std::isfinite(op.max(op.abs(rounded)).item()), tensor.name,
                     " has a weight that is NaN, infinite or too large for ", dtype);

@@ -62,7 +62,7 @@ class WeightLoader {
   std::shared_ptr<const EncodedMatrix<B>> blocks(const std::string& layer) const {
     const TensorSpec& tensor = specs_.at(layer + ".weight");
     if (gets_new_rows(tensor) || stored_.form_of(tensor) != Form::blocks) return nullptr;
-    return std::make_shared<BlockEncoding<B>>(op_, stored_blocks(tensor));
+    return stored_blocks(tensor);
   }
 
  private:
@@ -93,10 +93,13 @@ class WeightLoader {
     return matrix;
   }
 
-  BlockMatrix<B> stored_blocks(const TensorSpec& tensor) const {
-    BlockMatrix<B> matrix;
-    stored_.read(tensor,
-                 [&](const StoredWeights& stored) { matrix = {upload_stored(op_, stored.values), stored.blocks}; });
+  std::shared_ptr<const EncodedMatrix<B>> stored_blocks(const TensorSpec& tensor) const {
+    std::shared_ptr<const EncodedMatrix<B>> matrix;
+    stored_.read(tensor, [&](const StoredWeights& stored) {
+      matrix =
+          std::make_shared<BlockEncoding<B>>(op_, BlockMatrix<B>{upload_stored(op_, stored.values), stored.blocks});
+      if (!stored.columns.empty()) matrix = std::make_shared<ReorderedColumns<B>>(op_, matrix, stored.columns);
+    });
     return matrix;
   }
 
@@ -109,7 +112,7 @@ class WeightLoader {
   Tensor<B> with_new_rows(const TensorSpec& tensor, const Shape& shape) const {
     const Form form = stored_.form_of(tensor);
     const Tensor<B> rows = form == Form::groups   ? op_.dequantize_weights(stored_groups(tensor))
-                           : form == Form::blocks ? op_.dequantize_blocks(stored_blocks(tensor))
+                           : form == Form::blocks ? stored_blocks(tensor)->decoded(DType::f32)
                                                   : op_.cast(stored_floats(tensor), DType::f32);
     const Tensor<B> start = new_ids_.like
                                 ? op_.slice(rows, 0, *new_ids_.like, 1)

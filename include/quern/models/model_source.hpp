@@ -1,6 +1,8 @@
 // What is known of a Hugging Face folder, or a GGUF file, without its weights.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -26,8 +28,9 @@ struct ModelSource {
   std::string config_json{}, generation_config_json{};
   std::map<std::string, MappedFile> tokenizer_files{};  ///< by name; copies, so the folder may change
   std::string checksum{};                               ///< of every weight; only load_from_source sets it
-  bool is_gguf = false;       ///< Its settings and tokenizer are then what a folder of the same model would have.
-  bool is_text_half = false;  ///< of a model that also sees images. Only this half is loaded, and saved.
+  bool is_gguf = false;           ///< Its settings and tokenizer are then what a folder of the same model would have.
+  bool is_text_half = false;      ///< of a model that also sees images. Only this half is loaded, and saved.
+  bool has_draft_layers = false;  ///< for predicting several tokens at once. They are left out, as in transformers.
 };
 
 namespace detail {
@@ -54,8 +57,22 @@ inline void refuse_output_in_source(const std::filesystem::path& source, const s
 /// The smallest precision at which loading rounds nothing. A GGUF file has its vectors in f32.
 inline DType exact_precision(const ModelSource& source) { return source.is_gguf ? DType::f32 : source.dtype; }
 
-inline constexpr const char* text_half_warning =
-    "the model also sees images, but quern keeps only its text half, so the result is text only";
+/// Whether a tensor belongs to the part of a model that sees or hears.
+inline bool is_for_other_senses(const std::string& name) {
+  const std::array parts{"vision_tower.", "multi_modal_projector.", "visual.",
+                         "audio_tower.",  "embed_vision.",          "embed_audio."};
+  return std::ranges::any_of(parts, [&](const char* part) { return name.find(part) != std::string::npos; });
+}
+
+/// What a model that is made from this source will lack.
+inline std::vector<std::string> left_out_warnings(const ModelSource& source) {
+  std::vector<std::string> warnings;
+  if (source.is_text_half)
+    warnings.emplace_back("the model also sees images, but quern keeps only its text half, so the result is text only");
+  if (source.has_draft_layers)
+    warnings.emplace_back("the model has layers for multi-token prediction, which the result will not have");
+  return warnings;
+}
 
 }  // namespace detail
 }  // namespace quern

@@ -41,6 +41,16 @@ Batch without_padding(const Batch& batch) {
   return packed;
 }
 
+/// 1 for each token up to the last label of its row, and 0 for the padding after that.
+inline std::vector<float> unpadded_tokens(const Batch& batch) {
+  std::vector<float> flags(batch.labels.size());
+  for (Index at = std::ssize(flags) - 1; at >= 0; --at) {
+    const bool precedes_one = (at + 1) % batch.length != 0 && flags[at + 1] != 0;
+    flags[at] = precedes_one || batch.labels[at] != ignored_label ? 1 : 0;
+  }
+  return flags;
+}
+
 /// The tokens that have a label, and their labels. `rows` is empty where picking them would spare nothing.
 template <Backend B>
 struct ScoredTokens {

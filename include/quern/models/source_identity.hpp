@@ -39,6 +39,7 @@ inline void add_later_settings(const DecoderConfig& config, Digest& digest) {
   add_scaling(config.window_rope_scaling);
   for (const Index layer : config.unrotated_layers) add("unrotated ", layer);
   for (const auto& [key, value] : config.settings) add(key, ' ', value);
+  if (config.experts.count > 0) add("experts ", config.experts.per_token, ' ', config.experts.normalizes);
 }
 
 /// Of the settings that the tensors' shapes do not show, and of each tensor's start and end. The bytes must be mapped.

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "quern/io/safetensors.hpp"
 #include "quern/models/model_source.hpp"
@@ -19,6 +20,7 @@ struct StoredWeights {
   StoredTensor scales{}, offsets{};  ///< for groups, as in QuantizedMatrix. Symmetric ones may have no offsets.
   QuantizationFormat groups{};
   GgufType blocks = GgufType::f32;
+  std::vector<std::int32_t> columns{};  ///< for blocks whose columns are in another order: the Parameter's for each
 };
 
 class WeightSource {

@@ -48,27 +48,40 @@ inline bool names_layer(std::string_view end, std::string_view name) {
   return name.ends_with(end) && (name.size() == end.size() || name[name.size() - end.size() - 1] == '.');
 }
 
-/// Its parameters have PEFT's names.
-template <Backend B>
-LowRankUpdate<B> low_rank_update(const std::string& layer, const Tensor<B>& down, const Tensor<B>& up, double scale,
-                                 DType precision) {
-  const auto factor = [&](const char* suffix, const Tensor<B>& weights) {
-    const Tensor<B> master = Op<B>(weights.backend()).cast(weights, accumulator_of(precision));
-    return Parameter<B>(layer + suffix, Role::hidden_matrix, master, {.precision = precision});
-  };
-  return {factor(".lora_A.weight", down), factor(".lora_B.weight", up), scale};
+/// Whether a target of LoraOptions chooses this layer. As in PEFT, either half of the experts' projection does.
+inline bool targets_layer(std::string_view target, std::string_view layer, Index groups) {
+  const bool names_half = groups > 1 && (target == "gate_proj" || target == "up_proj");
+  return names_layer(names_half ? "gate_up_proj" : target, layer);
 }
 
-/// y plus the update's product with x.
+/// Its parameters have PEFT's names.
 template <Backend B>
-Tensor<B> add_update(const LowRankUpdate<B>& update, const Tensor<B>& x, Tensor<B> y) {
+LowRankUpdate<B> low_rank_update(const WeightMatrix<B>& matrix, const Tensor<B>& down, const Tensor<B>& up,
+                                 double scale, DType precision) {
+  const Index groups = matrix.groups();
+  const auto factor = [&](const char* suffix, const Tensor<B>& weights) {
+    const Tensor<B> master = Op<B>(weights.backend()).cast(weights, accumulator_of(precision));
+    const std::vector<Index> blocks(groups > 1 ? groups : 0, weights.shape()[0] / groups);
+    return Parameter<B>(matrix.name() + suffix, Role::hidden_matrix, master,
+                        {.precision = precision, .row_blocks = blocks});
+  };
+  return {factor(".lora_A.weight", down), factor(".lora_B.weight", up), scale, 0, groups};
+}
+
+/// y plus the update's product with x. A stack needs the `sizes` of its groups of rows.
+template <Backend B>
+Tensor<B> add_update(const LowRankUpdate<B>& update, const Tensor<B>& x, Tensor<B> y, const Tensor<B>& sizes) {
   const Op<B> op(x.backend());
-  const auto narrowed = [op, down = update.down, rate = update.dropout](const Tensor<B>& input) {
-    return op.linear(op.dropout(input, rate), down.value());
+  const auto product = [op, sizes](const Tensor<B>& rows, const Parameter<B>& factor, Tensor<B> residual) {
+    return sizes ? op.grouped_linear(rows, factor.value(), sizes, std::move(residual))
+                 : op.linear(rows, factor.value(), std::move(residual));
+  };
+  const auto narrowed = [op, product, down = update.down, rate = update.dropout](const Tensor<B>& input) {
+    return product(op.dropout(input, rate), down, {});
   };
   // Otherwise the tape would keep a dropped copy of x for every adapted matrix.
   Tensor<B> narrow = update.dropout > 0 && op.is_training() ? recomputed(x, narrowed) : narrowed(x);
-  return op.linear(op.multiply(std::move(narrow), update.scale), update.up.value(), std::move(y));
+  return product(op.multiply(std::move(narrow), update.scale), update.up, std::move(y));
 }
 
 inline constexpr const char* trained_rows_suffix = ".token_adapter.trainable_tokens_delta";  // PEFT's

@@ -1,18 +1,15 @@
-// The keys and values of the tokens that a model has read, and the forward pass that adds to them.
+// What a model keeps of the tokens that it has read: keys and values, and the states of recurrences.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <limits>
-#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "quern/data/batch.hpp"
-#include "quern/nn/specs.hpp"
+#include "quern/nn/cached_pass.hpp"
 #include "quern/tensor/buckets.hpp"
-#include "quern/tensor/op.hpp"
 
 namespace quern {
 
@@ -20,6 +17,7 @@ namespace quern {
 struct KvCacheOptions {
   DType dtype = DType::f32;  ///< f32, f16 or bf16
   Index chunk = 256;         ///< the most tokens that one pass adds to a sequence, which sizes a window's ring
+  Index snapshots = 2;       ///< how many of its latest each slot keeps
 };
 
 /// New tokens for the sequence in one slot of a cache.
@@ -31,79 +29,9 @@ struct CacheFeed {
   Index following = 0;
 };
 
-namespace detail {
-
-/// One layer's keys and values, [slots, capacity, kv_heads, head_size].
-template <Backend B>
-struct LayerCache {
-  CacheLayer layer;
-  Tensor<B> keys{}, values{};
-};
-
-}  // namespace detail
-
-template <Backend B>
-class KvCache;
-
-/// What a model sees of a cache: one forward pass of `sequences()` x `length()` tokens. KvCache::feed makes it, and it
-/// is good until the cache is next used.
-template <Backend B>
-class CachedPass {
- public:
-  Index sequences() const { return positions_.shape()[0]; }
-  Index length() const { return positions_.shape()[1]; }
-  /// i32 [sequences * length].
-  const Tensor<B>& ids() const { return ids_; }
-  /// i32 [sequences, length], never negative.
-  const Tensor<B>& positions() const { return positions_; }
-  /// i32 [n], rising: the rows whose logits are wanted; undefined if none is.
-  const Tensor<B>& outputs() const { return outputs_; }
-  /// How long each sequence is, with the ids that follow its feed.
-  std::span<const Index> whole_lengths() const { return whole_lengths_; }
-
-  /// Refuses an id outside the vocabulary and, if `positions` is not 0, a sequence longer than that.
-  void check(Index vocab, Index positions = 0) const {
-    detail::require(lowest_id_ >= 0 && highest_id_ < vocab, "the id ", lowest_id_ < 0 ? lowest_id_ : highest_id_,
-                    " is outside the vocabulary of ", vocab);
-    const Index longest = std::ranges::max(lengths_.values());
-    detail::require(positions == 0 || longest <= positions, "the model has learned ", positions,
-                    " positions, so it cannot read a sequence of ", longest);
-  }
-
-  /// Stores a layer's new keys and values, and attends over all that it holds. Heads are laid out as
-  /// [sequences, length, heads, size].
-  Tensor<B> attend(Index layer, const Tensor<B>& queries, const Tensor<B>& keys, const Tensor<B>& values,
-                   std::optional<double> scale = {}) const {
-    const detail::LayerCache<B>& cache = store(layer, keys, values);
-    return Op<B>(ids_.backend())
-        .sliding_attention_batch(queries, cache.keys, cache.values,
-                                 {.window = cache.layer.window, .lengths = lengths_, .cached = true, .scale = scale});
-  }
-
-  /// Only stores them, which is all that the last layer owes a pass with no outputs.
-  void remember(Index layer, const Tensor<B>& keys, const Tensor<B>& values) const { store(layer, keys, values); }
-
- private:
-  friend class KvCache<B>;
-
-  const detail::LayerCache<B>& store(Index layer, const Tensor<B>& keys, const Tensor<B>& values) const {
-    detail::require(layer >= 0 && layer < std::ssize(layers_), "the cache has no layer ", layer, ", only ",
-                    layers_.size(), "; cache_layers() must list each layer that attends");
-    const Op<B> op(ids_.backend());
-    op.update_cache(layers_[layer].keys, keys, lengths_);
-    op.update_cache(layers_[layer].values, values, lengths_);
-    return layers_[layer];
-  }
-
-  std::span<const detail::LayerCache<B>> layers_;
-  Tensor<B> ids_, positions_, outputs_;
-  SequenceLengths<B> lengths_;
-  std::vector<Index> whole_lengths_;
-  TokenId lowest_id_ = 0, highest_id_ = 0;
-};
-
 /// Holds a sequence in each of its numbered slots. It grows with the slots and tokens that are used, never with the
-/// model's context, and a windowed layer stops growing at a ring of window + chunk - 1 tokens.
+/// model's context, and a windowed layer stops growing at a ring of window + chunk - 1 tokens. A recurrence has
+/// states of a fixed size, and can go back only to a snapshot.
 template <Backend B>
 class KvCache {
  public:
@@ -112,11 +40,16 @@ class KvCache {
       : op_(backend), options_(options) {
     detail::require(is_float(options.dtype), "a cache holds floats, not ", options.dtype);
     detail::require(options.chunk > 0 && options.chunk <= longest, "a chunk cannot be ", options.chunk, " tokens");
+    detail::require(options.snapshots >= 0, "a slot cannot keep ", options.snapshots, " snapshots");
     for (const CacheLayer& layer : layers) {
-      detail::require(layer.kv_heads > 0 && layer.head_size > 0 && layer.window >= 0, "a cache layer cannot have ",
-                      layer.kv_heads, " heads of ", layer.head_size, " and a window of ", layer.window);
+      const bool only_recurs = !layer.states.empty() && layer.kv_heads == 0 && layer.window == 0;
+      detail::require(only_recurs || (layer.kv_heads > 0 && layer.head_size > 0 && layer.window >= 0),
+                      "a cache layer cannot have ", layer.kv_heads, " heads of ", layer.head_size, " and a window of ",
+                      layer.window);
       const Shape nothing{0, 0, layer.kv_heads, layer.head_size};
       layers_.push_back({layer, op_.empty(nothing, options.dtype), op_.empty(nothing, options.dtype)});
+      for (const Shape& state : layer.states)
+        layers_.back().states.push_back(op_.empty(state.inserting(0, 0), accumulator_of(options.dtype)));
     }
   }
   KvCache(KvCache&&) noexcept = default;
@@ -125,9 +58,20 @@ class KvCache {
   /// How many tokens the sequence in a slot has.
   Index length(Index slot) const { return slot >= 0 && slot < std::ssize(slots_) ? slots_[slot].length : 0; }
 
+  /// Whether any layer has states, so that `rewind` needs snapshots.
+  bool is_recurrent() const {
+    return std::ranges::any_of(layers_, [](const auto& cache) { return !cache.states.empty(); });
+  }
+
+  /// With the snapshots.
   Index bytes() const {
-    Index total = 0;
-    for (const auto& cache : layers_) total += 2 * bytes_of(options_.dtype, cache.keys.size());
+    Index total = 0, copies = std::ssize(slots_);
+    for (const Slot& slot : slots_) copies += std::ssize(slot.snapshots);
+    for (const auto& cache : layers_) {
+      total += 2 * bytes_of(options_.dtype, cache.keys.size());
+      for (const Shape& state : cache.layer.states)
+        total += bytes_of(accumulator_of(options_.dtype), copies * state.size());
+    }
     return total;
   }
 
@@ -143,15 +87,57 @@ class KvCache {
       // A ring wraps only at its full size, so one that grows still has position i in row i.
       const Index capacity = std::min(tokens, full_ring(cache.layer));
       const auto larger = [&](const Tensor<B>& rings) { return grown(grown(rings, 1, capacity), 0, slots); };
-      cache = {cache.layer, larger(cache.keys), larger(cache.values)};  // both or, out of memory, neither
+      cache = {cache.layer, larger(cache.keys), larger(cache.values), cache.states};  // both or, out of memory, neither
+      for (Tensor<B>& states : cache.states) states = grown(states, 0, slots);
     }
     slots_.resize(slots);
     tokens_ = tokens;
   }
 
-  /// Whether the windows still hold what a sequence needs to go on from its first `length` tokens.
+  /// Keeps a copy of a sequence's states, so that it can be rewound to its present length. Attention needs none.
+  void snapshot(Index slot) {
+    if (length(slot) == 0 || !is_recurrent() || find_snapshot(slot, length(slot)) != nullptr) return;
+    Snapshot taken{length(slot)};
+    const Tensor<B> place = place_of(slot);
+    for (const auto& cache : layers_) {
+      for (const Tensor<B>& states : cache.states) taken.states.push_back(op_.slice(states, 0, place, 1));
+    }
+    std::vector<Snapshot>& kept = slots_[slot].snapshots;
+    kept.push_back(std::move(taken));
+    if (std::ssize(kept) > options_.snapshots) kept.erase(kept.begin());
+  }
+
+  /// Makes the sequence in slot `to` a copy of that in `from`, with its snapshots. The two then go on apart.
+  void fork(Index from, Index to) {
+    detail::require(from >= 0 && to >= 0 && std::max(from, to) < longest, "cannot fork slot ", from, " into ", to);
+    reserve(std::max(from, to) + 1, tokens_);
+    if (from == to) return;
+    slots_[to] = {};  // It stays empty if memory runs out.
+    const Tensor<B> source = place_of(from), target = place_of(to);
+    for (const auto& cache : layers_) {
+      std::vector<Tensor<B>> all = cache.states;
+      all.insert(all.end(), {cache.keys, cache.values});
+      for (const Tensor<B>& held : all) op_.update_slice(held, op_.slice(held, 0, source, 1), 0, target);
+    }
+    slots_[to] = slots_[from];
+  }
+
+  /// The most of a sequence's first `length` tokens that it can be rewound to.
+  Index rewindable(Index slot, Index length) const {
+    if (can_rewind(slot, length)) return length;
+    if (this->length(slot) == 0) return 0;
+    Index most = 0;
+    for (const Snapshot& kept : slots_[slot].snapshots) {
+      if (kept.length <= length && can_rewind(slot, kept.length)) most = kept.length;
+    }
+    return most;
+  }
+
+  /// Whether the windows and snapshots still hold what a sequence needs to go on from its first `length` tokens.
   bool can_rewind(Index slot, Index length) const {
     if (length < 0 || length > this->length(slot)) return false;
+    if (length > 0 && length < this->length(slot) && is_recurrent() && find_snapshot(slot, length) == nullptr)
+      return false;
     return length == 0 || std::all_of(layers_.begin(), layers_.end(), [&](const auto& cache) {
              return slots_[slot].furthest - full_ring(cache.layer) <=
                     std::max<Index>(length - cache.layer.window + 1, 0);
@@ -162,7 +148,12 @@ class KvCache {
   void rewind(Index slot, Index length) {
     detail::require(can_rewind(slot, length), "cannot rewind a sequence of ", this->length(slot), " tokens to ", length,
                     ", since the cache does not hold them; rewind to 0 and feed them again");
-    if (this->length(slot) > 0) slots_[slot] = {length, length == 0 ? 0 : slots_[slot].furthest};
+    if (length == this->length(slot)) return;
+    if (const Snapshot* kept = find_snapshot(slot, length)) restore(slot, *kept);
+    Slot& held = slots_[slot];
+    held.length = length;
+    if (length == 0) held.furthest = 0;
+    std::erase_if(held.snapshots, [&](const Snapshot& kept) { return kept.length > length; });
   }
 
   /// Counts the new tokens as held, and gives the pass that a model must now run to store them. The feeds are equally
@@ -187,11 +178,13 @@ class KvCache {
       lengths.push_back(static_cast<std::int32_t>(total));
       slots.push_back(static_cast<std::int32_t>(slot));
       pass.whole_lengths_.push_back(total + following);
+      pass.most_outputs_ = std::max(pass.most_outputs_, wanted);
     }
     pass.lengths_ = op_.sequence_lengths(lengths, slots);
     pass.ids_ = op_.upload(ids, {sequences * length});
     pass.positions_ = op_.upload(positions, {sequences, length});
     if (!outputs.empty()) pass.outputs_ = op_.upload(outputs, {std::ssize(outputs)});
+    pass.output_rows_ = std::move(outputs);
     pass.layers_ = layers_;
     const Index needed = std::max<Index>(std::ranges::max(lengths), length);
     pass.lowest_id_ = std::ranges::min(ids);
@@ -200,7 +193,9 @@ class KvCache {
     reserve(*std::max_element(slots.begin(), slots.end()) + Index{1},
             needed <= tokens_ ? tokens_ : std::min(detail::round_up(std::max(needed, tokens_ * 3 / 2), 64), longest));
     for (Index i = 0; i < sequences; ++i) {
-      slots_[slots[i]] = {lengths[i], std::max<Index>(lengths[i], slots_[slots[i]].furthest)};
+      Slot& held = slots_[slots[i]];
+      held.length = lengths[i];
+      held.furthest = std::max(held.furthest, held.length);
     }
     return pass;
   }
@@ -208,10 +203,32 @@ class KvCache {
  private:
   static constexpr Index longest = std::numeric_limits<std::int32_t>::max();
 
+  struct Snapshot {
+    Index length = 0;
+    std::vector<Tensor<B>> states{};  // of all the layers, in order
+  };
+
   struct Slot {
     Index length = 0;
-    Index furthest = 0;  // the length before any rewind, which says what the rings have overwritten
+    Index furthest = 0;                 // the length before any rewind, which says what the rings have overwritten
+    std::vector<Snapshot> snapshots{};  // shortest first
   };
+
+  /// As data, so that a compiling backend has one program for all the slots.
+  Tensor<B> place_of(Index slot) const { return op_.upload({static_cast<std::int32_t>(slot)}, {}); }
+
+  const Snapshot* find_snapshot(Index slot, Index length) const {
+    const auto found = std::ranges::find(slots_[slot].snapshots, length, &Snapshot::length);
+    return found == slots_[slot].snapshots.end() ? nullptr : &*found;
+  }
+
+  void restore(Index slot, const Snapshot& kept) const {
+    const Tensor<B> place = place_of(slot);
+    auto saved = kept.states.begin();
+    for (const auto& cache : layers_) {
+      for (const Tensor<B>& states : cache.states) op_.update_slice(states, *saved++, 0, place);
+    }
+  }
 
   Index full_ring(const CacheLayer& layer) const {
     return layer.window > 0 ? std::min(layer.window, longest) + options_.chunk - 1 : longest;

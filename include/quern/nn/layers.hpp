@@ -17,8 +17,9 @@ class Linear {
  public:
   Linear(ParameterFactory<B>& make, const std::string& name, Index inputs, Index outputs,
          const LinearOptions& options = {})
-      : weight_(make.matrix(name, Role::hidden_matrix, {outputs, inputs},
-                            {options.gain / std::sqrt(inputs), options.row_blocks, false, options.feeds_softmax})) {
+      : weight_(make.matrix(
+            name, Role::hidden_matrix, {outputs, inputs},
+            {options.gain / std::sqrt(inputs), options.row_blocks, options.keeps_floats, options.feeds_softmax})) {
     if (options.bias) bias_ = make.constant(name + ".bias", Role::bias, {outputs}, 0);
   }
   Linear(ParameterFactory<B>& make, const std::string& parent, const LinearSpec& spec)
@@ -47,6 +48,13 @@ std::vector<Linear<B>> make_linears(ParameterFactory<B>& make, const std::string
   return linears;
 }
 
+template <Backend B>
+Tensor<B> activated(Tensor<B> x, Activation activation) {
+  const Op<B> op(x.backend());
+  if (activation == Activation::silu) return op.silu(std::move(x));
+  return activation == Activation::gelu_tanh ? op.gelu(x) : op.relu_squared(std::move(x));
+}
+
 }  // namespace detail
 
 /// A norm of any NormKind, over each row.
@@ -56,7 +64,8 @@ class Norm {
   Norm(ParameterFactory<B>& make, const std::string& name, Index width, const NormSpec& spec)
       : kind_(spec.kind), eps_(spec.eps) {
     if (kind_ == NormKind::rms_without_gain) return;
-    gain_ = make.constant(name + ".weight", Role::gain, {width}, kind_ == NormKind::rms_plus_one ? 0 : 1);
+    gain_ = make.constant(name + ".weight", Role::gain, {width},
+                          spec.first_gain - (kind_ == NormKind::rms_plus_one ? 1 : 0));
     if (kind_ == NormKind::layer) bias_ = make.constant(name + ".bias", Role::bias, {width}, 0);
   }
 
@@ -99,16 +108,10 @@ class FeedForward {
         down_(make, name, spec.output(width)) {}
 
   Tensor<B> operator()(const Tensor<B>& x, Tensor<B> residual = {}) const {
-    return down_(spec_.gated ? gated(x) : activated(inputs_[0](x)), std::move(residual));
+    return down_(spec_.gated ? gated(x) : detail::activated(inputs_[0](x), spec_.activation), std::move(residual));
   }
 
  private:
-  Tensor<B> activated(const Tensor<B>& x) const {
-    const Op<B> op(x.backend());
-    if (spec_.activation == Activation::silu) return x * op.sigmoid(x);
-    return spec_.activation == Activation::gelu_tanh ? op.gelu(x) : op.relu_squared(x);
-  }
-
   Tensor<B> gated(const Tensor<B>& x) const {
     const Op<B> op(x.backend());
     // Named, because compilers differ in the order of arguments, and the order of ops is that of the gradients' sum.
@@ -116,7 +119,8 @@ class FeedForward {
     if (inputs_.size() == 1 && spec_.activation == Activation::silu) return op.swiglu_of_halves(gate);
     const Tensor<B> up = inputs_.size() == 2 ? inputs_[1](x) : op.slice(gate, -1, spec_.hidden, spec_.hidden);
     if (inputs_.size() == 1) gate = op.slice(gate, -1, 0, spec_.hidden);
-    return spec_.activation == Activation::silu ? op.swiglu(gate, up) : op.multiply(activated(gate), up);
+    return spec_.activation == Activation::silu ? op.swiglu(gate, up)
+                                                : op.multiply(detail::activated(gate, spec_.activation), up);
   }
 
   FeedForwardSpec spec_;

@@ -82,7 +82,9 @@ class Module {
     for (const WeightMatrix<B>& matrix : matrices()) {
       if (matrix.role() == Role::embedding) continue;
       kinds.insert(matrix.name().substr(matrix.name().rfind('.') + 1));
-      const auto names_it = [&](const std::string& target) { return detail::names_layer(target, matrix.name()); };
+      const auto names_it = [&](const std::string& target) {
+        return detail::targets_layer(target, matrix.name(), matrix.groups());
+      };
       std::erase_if(unmatched, names_it);
       const bool by_default = targets.empty() && matrix.role() == Role::hidden_matrix;
       if (by_default || std::any_of(targets.begin(), targets.end(), names_it)) chosen.push_back(matrix);
@@ -100,7 +102,8 @@ class Module {
                     "the adapter is for another model: this one has no linear layer ", name);
     const Tensor<B>& down = update.down.value();
     const Tensor<B>& up = update.up.value();
-    detail::require(down.rank() == 2 && down.shape()[1] == matrix->shape()[1] &&
+    detail::require(down.rank() == 2 && update.groups == matrix->groups() &&
+                        down.shape() == Shape{update.groups * update.rank(), matrix->shape()[1]} &&
                         up.shape() == Shape{matrix->shape()[0], update.rank()} && down.dtype() == precision() &&
                         up.dtype() == precision(),
                     "the adapter is for another model: its ", up, " by ", down, " does not fit ", name, ", which is ",
@@ -150,10 +153,10 @@ Adapter<B> Module<B>::add_adapter(const LoraOptions& options) {
   for (const WeightMatrix<B>& matrix : targeted(options.targets)) {
     const Index inputs = matrix.shape()[1];
     // Uniform within 1 / sqrt(inputs), as in PEFT, so that learning rates carry over.
-    const Tensor<B> down =
-        detail::random_weights(op, options.seed, matrix.name(), {rank, inputs}, 1 / std::sqrt(3 * inputs));
+    const Tensor<B> down = detail::random_weights(op, options.seed, matrix.name(), {matrix.groups() * rank, inputs},
+                                                  1 / std::sqrt(3 * inputs));
     const Tensor<B> up = op.zeros({matrix.shape()[0], rank});
-    LowRankUpdate<B> update = detail::low_rank_update(matrix.name(), down, up, scale, precision());
+    LowRankUpdate<B> update = detail::low_rank_update(matrix, down, up, scale, precision());
     update.dropout = options.dropout;
     adapter.updates.emplace(matrix.name(), std::move(update));
   }

@@ -42,9 +42,11 @@ struct ModelOptions {
 struct MatrixOptions {
   double deviation = 0.02;          ///< of the random weights
   std::vector<Index> row_blocks{};  ///< see ParameterOptions
-  bool keeps_floats = false;        ///< It is left out when the model is quantized.
+  bool keeps_floats = false;        ///< It is left out when the model is quantized, or trains in int8.
   /// Its outputs go into a softmax, which magnifies their errors. While it trains in int8, they are computed in floats.
   bool feeds_softmax = false;
+  /// Above 1, it is a stack of so many matrices, for `multiply_groups`. They do not train in int8.
+  Index groups = 1;
 };
 
 namespace detail {
@@ -86,9 +88,18 @@ class ParameterFactory {
     return add(name, role, made_->options.weights ? given(name, shape) : op_.full(shape, value));
   }
 
+  /// A list that stays in f32 in a model of 16 bits, and starts with these values.
+  Parameter<B> wide(const std::string& name, Role role, const std::vector<float>& values) {
+    const Shape shape{std::ssize(values)};
+    const Tensor<B> weights = made_->options.weights ? given(name, shape) : op_.upload(values, shape);
+    return made_->parameters.emplace_back(name, role, op_.cast(weights, accumulator_of(precision())),
+                                          ParameterOptions<B>{.frozen = made_->options.frozen});
+  }
+
   /// A layer's matrix [outputs, inputs]. While it has floats, they are the parameter `name`.weight.
   WeightMatrix<B> matrix(const std::string& name, Role role, const Shape& shape, const MatrixOptions& how = {}) {
-    detail::require(shape.rank() == 2, "the matrix ", name, " cannot have the shape ", shape);
+    detail::require(shape.rank() == 2 && how.groups > 0 && shape[0] % how.groups == 0, "the matrix ", name,
+                    " cannot have the shape ", shape);
     State state{op_,
                 name,
                 role,
@@ -97,7 +108,8 @@ class ParameterFactory {
                 nullptr,
                 made_->options.int8_activations,
                 how.keeps_floats,
-                how.feeds_softmax};
+                how.feeds_softmax,
+                how.groups};
     (this->*made_->fill)(state, how);
     made_->matrices.push_back(WeightMatrix<B>(std::move(state)));
     return made_->matrices.back();
@@ -127,7 +139,7 @@ class ParameterFactory {
 
   void fill_by_options(State& state, const MatrixOptions& how) {
     const ModelOptions<B>& options = made_->options;
-    if (options.int8_training) state.int8_training = &detail::int8_training<B>;
+    if (options.int8_training && !how.keeps_floats && how.groups == 1) state.int8_training = &detail::int8_training<B>;
     if (options.encoded_weights) state.encoded = options.encoded_weights(state.name);
     if (state.encoded) return;
     QuantizedMatrix<B> codes;

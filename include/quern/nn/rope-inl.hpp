@@ -74,6 +74,7 @@ QUERN_INLINE std::vector<float> rope_frequencies(Index head_size, double theta,
 QUERN_INLINE std::vector<float> RopeSpec::frequencies(Index length) const {
   std::vector<float> values = rope_frequencies(size, theta, scaling, length);
   for (float& value : values) value = reversed ? -value : value;
+  std::fill(values.end() - std::clamp<Index>(still_pairs, 0, std::ssize(values)), values.end(), 0.0F);
   return values;
 }
 

@@ -51,6 +51,7 @@ struct RopeSpec {
   /// Queries are multiplied by 1 + query_growth * log(1 + floor(position / query_period)).
   double query_growth = 0;
   Index query_period = 1;
+  Index still_pairs = 0;  ///< how many of the lowest frequencies are 0
 
   friend bool operator==(const RopeSpec&, const RopeSpec&) = default;
 

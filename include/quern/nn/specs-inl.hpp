@@ -11,9 +11,11 @@ QUERN_INLINE std::vector<LinearSpec> AttentionSpec::inputs(Index width) const {
   if (!fused_name.empty())
     return {{fused_name, width, queries + 2 * keys, {1, input_bias, {queries, keys, keys}, true}}};
   const LinearOptions scoring{.bias = input_bias, .feeds_softmax = true};
-  return {{"q_proj", width, queries, scoring},
-          {"k_proj", width, keys, scoring},
-          {"v_proj", width, keys, {.bias = input_bias}}};
+  std::vector<LinearSpec> all{{"q_proj", width, gated ? 2 * queries : queries, scoring},
+                              {"k_proj", width, keys, scoring},
+                              {"v_proj", width, keys, {.bias = input_bias}}};
+  all.resize(keys_from ? 1 : values_from_keys ? 2 : 3);
+  return all;
 }
 
 QUERN_INLINE LinearSpec AttentionSpec::output(Index width) const {

@@ -15,14 +15,16 @@
 
 namespace quern {
 
-/// LoRA's update of a matrix: scale * up * down, for `down` [rank, inputs] and `up` [outputs, rank].
+/// LoRA's update of a matrix: scale * up * down, for `down` [rank, inputs] and `up` [outputs, rank]. A stack of
+/// matrices has a stack of each.
 template <Backend B>
 struct LowRankUpdate {
   Parameter<B> down, up;
   double scale = 1;
   double dropout = 0;  ///< of the inputs of `down`, in training
+  Index groups = 1;
 
-  Index rank() const { return down.shape()[0]; }
+  Index rank() const { return down.shape()[0] / groups; }
 };
 
 /// Rows [ids, inputs] that take the place of an embedding's or a head's own, as PEFT's trainable tokens do.
@@ -87,6 +89,9 @@ class WeightMatrix {
   Role role() const { return state_->role; }
   const Shape& shape() const { return state_->shape; }
 
+  /// How many matrices it is a stack of.
+  Index groups() const { return state_->groups; }
+
   /// The float weights, unless it is quantized.
   const std::optional<Parameter<B>>& parameter() const { return state_->parameter; }
   /// Its codes are undefined unless it is quantized in groups, as against floats or GGUF's blocks.
@@ -126,7 +131,16 @@ class WeightMatrix {
       if (residual) y = op.add(std::move(y), std::move(residual));
     }
     if (const auto& patch = state_->patch) y = patch->to_product(std::move(y), x, own_rows(patch->ids));
-    return update() ? state_->add_update(*update(), x, std::move(y)) : y;
+    return update() ? state_->add_update(*update(), x, std::move(y), {}) : y;
+  }
+
+  /// For a stack: each group of the rows of x times its own matrix, as in Op::grouped_linear.
+  Tensor<B> multiply_groups(const Tensor<B>& x, const Tensor<B>& sizes) const {
+    detail::require(sizes.size() == groups(), name(), " has ", groups(), " matrices, but the sizes are ", sizes);
+    if (state_->observer) state_->observer(x);
+    Tensor<B> y = parameter() ? state_->op.grouped_linear(x, parameter()->value(), sizes)
+                              : state_->encoded->multiply_groups(x, sizes, state_->int8_activations);
+    return update() ? state_->add_update(*update(), x, std::move(y), sizes) : y;
   }
 
   /// The rows for ids [...], as [..., inputs].
@@ -143,8 +157,14 @@ class WeightMatrix {
     if (weights.dtype() != wide) weights = op.cast(weights, wide);
     if (state_->patch) weights = state_->patch->to_weights(std::move(weights));
     if (!update()) return weights;
-    return op.matmul(op.multiply(op.cast(update()->up.master(), wide), update()->scale),
-                     op.cast(update()->down.master(), wide), {.addend = std::move(weights)});
+    const auto by_group = [&](Tensor<B> stack) {
+      const Shape apart{groups(), stack.shape()[0] / groups(), stack.shape()[1]};
+      return op.reshape(std::move(stack), apart);
+    };
+    const Tensor<B> up = op.multiply(op.cast(update()->up.master(), wide), update()->scale);
+    return op.reshape(op.matmul(by_group(up), by_group(op.cast(update()->down.master(), wide)),
+                                {.addend = by_group(std::move(weights))}),
+                      shape());
   }
 
  private:
@@ -177,6 +197,7 @@ class WeightMatrix {
     DType precision;
     const detail::Int8Training<B>* int8_training;  // null if it is off
     bool int8_activations, keeps_floats, feeds_softmax;
+    Index groups;
     std::optional<Parameter<B>> parameter{};
     std::shared_ptr<const detail::EncodedMatrix<B>> encoded{};  // unless it has floats
     QuantizedMatrix<B> quantized{};
@@ -184,7 +205,8 @@ class WeightMatrix {
     std::function<void(const Tensor<B>& x)> observer{};
     std::shared_ptr<const detail::RowPatch<B>> patch{};
     // A pointer, so that a program without adapters does not compile dropout.
-    Tensor<B> (*add_update)(const LowRankUpdate<B>& update, const Tensor<B>& x, Tensor<B> y) = nullptr;
+    Tensor<B> (*add_update)(const LowRankUpdate<B>& update, const Tensor<B>& x, Tensor<B> y,
+                            const Tensor<B>& sizes) = nullptr;
   };
 
   Tensor<B> own_rows(const Tensor<B>& ids) const {

@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "quern/tensor/kernels/axis.hpp"
+#include "quern/tensor/kernels/delta_rule.hpp"
 #include "quern/tensor/kernels/fused.hpp"
+#include "quern/tensor/kernels/grouped.hpp"
 #include "quern/tensor/kernels/int8.hpp"
 #include "quern/tensor/kernels/primitives.hpp"
 #include "quern/tensor/kernels/quantized.hpp"
@@ -46,7 +48,9 @@ using FusedKernels =
                kernel::MuonUpdate, kernel::RoundToInt8, kernel::Int8Matmul, kernel::CrossEntropy, kernel::ExpandBlocks,
                kernel::BlockMatmul, kernel::Activate, kernel::ActivateBackward, kernel::Softmax,
                kernel::SoftmaxBackward, kernel::ArgSort, kernel::CumulativeSum, kernel::CausalConvolution,
-               kernel::CausalConvolutionBackward, kernel::RandomFill, kernel::Dropout, kernel::LinearLogProbabilities>;
+               kernel::CausalConvolutionBackward, kernel::RandomFill, kernel::Dropout, kernel::LinearLogProbabilities,
+               kernel::GatedDeltaRule, kernel::GatedDeltaRuleBackward, kernel::GroupedMatmul,
+               kernel::GroupedWeightGradient, kernel::GroupedQuantizedMatmul>;
 
 template <Kernel... First, Kernel... Rest>
 KernelList<First..., Rest...> joined(KernelList<First...>, KernelList<Rest...>);

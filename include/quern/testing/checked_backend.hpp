@@ -12,6 +12,8 @@
 #include "quern/testing/any_backend.hpp"
 #include "quern/testing/bounds/arithmetic.hpp"
 #include "quern/testing/bounds/array_layers.hpp"
+#include "quern/testing/bounds/delta_rule.hpp"
+#include "quern/testing/bounds/grouped.hpp"
 #include "quern/testing/bounds/head.hpp"
 #include "quern/testing/bounds/int8.hpp"
 #include "quern/testing/bounds/layers.hpp"

@@ -7,8 +7,10 @@
 #include "quern/testing/cases/array_layers.hpp"
 #include "quern/testing/cases/attention.hpp"
 #include "quern/testing/cases/conversions.hpp"
+#include "quern/testing/cases/delta_rule.hpp"
 #include "quern/testing/cases/elementwise.hpp"
 #include "quern/testing/cases/gpu_sizes.hpp"
+#include "quern/testing/cases/grouped.hpp"
 #include "quern/testing/cases/int8.hpp"
 #include "quern/testing/cases/layers.hpp"
 #include "quern/testing/cases/movement.hpp"
@@ -38,15 +40,17 @@ namespace quern {
       for (const bool affine : {false, true}) add_quantized_cases(table, bits, group, affine);
     }
   }
-  for (const auto add : {add_norm_cases, add_layer_norm_cases, add_rope_cases, add_swiglu_cases, add_gelu_cases,
-                         add_loss_cases, add_activation_cases, add_softmax_cases, add_running_sum_cases,
-                         add_convolution_cases, add_dropout_cases, add_log_probability_cases}) {
+  for (const auto add :
+       {add_norm_cases, add_layer_norm_cases, add_rope_cases, add_swiglu_cases, add_gelu_cases, add_loss_cases,
+        add_activation_cases, add_softmax_cases, add_running_sum_cases, add_convolution_cases, add_dropout_cases,
+        add_log_probability_cases, add_delta_rule_cases, add_grouped_cases}) {
     for (const DType dtype : float_types) add(table, dtype);
   }
   for (const DType dtype : all_types) add_ordering_cases(table, dtype);
   add_running_sum_cases(table, i32);
   add_random_cases(table);
   add_block_cases(table);
+  add_grouped_quantized_cases(table);
   add_int8_cases(table);
   add_attention_cases(table);
   add_update_cases(table);

@@ -207,6 +207,47 @@ inline Operands operands_of(kernel::BlockMatmul& work) {
   return {output("out", work.out), {"x", &work.x}, {"blocks", &work.weights.blocks}};
 }
 
+inline Operands with_inputs(Operands operands, kernel::DeltaRuleInputs& inputs) {
+  operands.insert(operands.end(), {{"qkv", &inputs.qkv},
+                                   {"log_decays", &inputs.log_decays},
+                                   {"strengths", &inputs.strengths},
+                                   {"positions", &inputs.positions}});
+  return operands;
+}
+
+inline Operands operands_of(kernel::GatedDeltaRule& work) {
+  return with_inputs({output("out", work.out), state("states", work.states), {"slots", &work.slots}}, work.inputs);
+}
+
+inline Operands operands_of(kernel::GatedDeltaRuleBackward& work) {
+  return with_inputs({output("qkv_gradient", work.qkv_gradient),
+                      output("log_decay_gradient", work.log_decay_gradient),
+                      output("strength_gradient", work.strength_gradient),
+                      {"gradient", &work.gradient}},
+                     work.inputs);
+}
+
+inline Operands operands_of(kernel::GroupedMatmul& work) {
+  return {output("out", work.out),
+          {"x", &work.x},
+          {"weights", &work.weights},
+          {"sizes", &work.sizes},
+          {"addend", &work.addend}};
+}
+
+inline Operands operands_of(kernel::GroupedWeightGradient& work) {
+  return {output("out", work.out),
+          {"gradient", &work.gradient},
+          {"x", &work.x},
+          {"sizes", &work.sizes},
+          {"addend", &work.addend}};
+}
+
+inline Operands operands_of(kernel::GroupedQuantizedMatmul& work) {
+  return with_weights(
+      {output("out", work.out), {"x", &work.x}, {"blocks", &work.blocks.blocks}, {"sizes", &work.sizes}}, work.codes);
+}
+
 inline Operands operands_of(kernel::RoundToInt8& work) {
   return with_weights({output("row codes", work.by_rows.codes),
                        output("row scales", work.by_rows.scales),

@@ -18,17 +18,21 @@ QUERN_INLINE double step_cost(Precision precision, const DecoderConfig& config, 
   const DecoderCounts counts(config, {.rank = 0});
   const auto width = static_cast<double>(config.width), layers = static_cast<double>(config.layers);
   const double tokens = static_cast<double>(step.tokens) * static_cast<double>(step.passes);
-  const double weights = counts.hidden + counts.head, trained = step.adapts ? 0 : weights;
+  const double weights = counts.hidden - counts.experts + counts.head, trained = step.adapts ? 0 : weights;
+  const double active_share =
+      static_cast<double>(config.experts.per_token) / static_cast<double>(std::max<Index>(config.experts.count, 1));
   const double activations =
       tokens * (layers * (7 * width + 3 * static_cast<double>(config.ffn)) + static_cast<double>(config.vocab));
   const double float_speed = activation_type(precision, speeds) == DType::bf16 ? speeds.bf16 : 1;
 
   const auto keys = static_cast<double>(config.window > 0 ? std::min(2 * config.window, step.length) : step.length);
-  const double attention = 9 * tokens * layers * keys * static_cast<double>(config.heads * config.head_size);
+  const double attention = 9 * tokens * (layers - static_cast<double>(config.recurrent_layers.size())) * keys *
+                           static_cast<double>(config.heads * config.head_size);
   const double muon = step.muon && !step.adapts ? per_muon_weight_and_width * width * counts.hidden : 0;
+  const double experts = (step.adapts ? 4 : 6) * tokens * active_share * counts.experts;  // never in int8
   // Muon takes half as many FLOPs again in bf16.
-  const double rest = attention / float_speed + muon / std::max(float_speed / 1.5, 1.0) +
-                      per_activation * activations / 2 + per_update * trained;
+  const double rest = (attention + experts) / float_speed + muon / std::max(float_speed / 1.5, 1.0) +
+                      per_activation * activations / 2 + per_update * (step.adapts ? 0 : weights + counts.experts);
   if (precision != Precision::int8) return rest + 2 * tokens * (2 * weights + trained) / float_speed;
 
   const auto padding = [](Index depth) {

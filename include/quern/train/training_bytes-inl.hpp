@@ -12,10 +12,35 @@
 namespace quern {
 namespace detail {
 
-/// What a token leaves on the tape in a mixer: its inputs and result, and those of the norms of queries and keys.
-inline double kept_by(const AttentionSpec& attention) {
-  const auto queries_and_keys = static_cast<double>((attention.heads + attention.kv_heads) * attention.head_size);
-  return (attention.query_key_norm == QueryKeyNorm::none ? 2 : 3) * queries_and_keys;
+/// What a token leaves on the tape in a mixer: its inputs and result, and those of its norms and gates.
+inline double kept_by(const AttentionSpec& attention, Index /*width*/) {
+  const auto queries = static_cast<double>(attention.heads * attention.head_size);
+  const auto keys = attention.keys_from ? 0 : static_cast<double>(attention.kv_heads * attention.head_size);
+  return (attention.query_key_norm == QueryKeyNorm::none ? 2 : 3) * (queries + keys) +
+         (attention.gated ? 2 * queries : 0) + (attention.normalizes_values && !attention.values_from_keys ? keys : 0);
+}
+
+/// Both factors of both gates, and both products.
+inline double kept_by(const ShortConvolutionSpec& /*convolution*/, Index width) {
+  return 6 * static_cast<double>(width);
+}
+
+/// The filter's input and result, the recurrence's result, its norm and its gate. No state is kept.
+inline double kept_by(const GatedDeltaSpec& delta, Index /*width*/) {
+  return 2 * static_cast<double>(delta.filter().channels) +
+         static_cast<double>(delta.heads * (3 * delta.value_size + 6));
+}
+
+/// For each of a token's experts: the gate, the up, and their weighted product.
+inline double kept_by(const ExpertsSpec& experts) {
+  return static_cast<double>(experts.per_token * experts.hidden * (experts.activation == Activation::silu ? 3 : 4) +
+                             experts.count);
+}
+
+/// The most that a mixer's backward pass holds at once, beside that.
+inline double passing_in(const MixerSpec& mixer, Index width) {
+  if (const auto* delta = std::get_if<GatedDeltaSpec>(&mixer)) return 2 * static_cast<double>(delta->filter().channels);
+  return std::holds_alternative<ShortConvolutionSpec>(mixer) ? 4 * static_cast<double>(width) : 0;
 }
 
 /// SwiGLU and GELU are computed again from their inputs. The other activations keep their results too.
@@ -28,16 +53,19 @@ inline double kept_by(const FeedForwardSpec& feed_forward) {
 QUERN_INLINE DecoderCounts::DecoderCounts(const DecoderConfig& config, const LoraOptions& lora) {
   const Architecture model = config.architecture();
   const auto width = static_cast<double>(model.width), rank = static_cast<double>(lora.rank);
-  const auto is_target = [&](const std::string& name) {
-    return std::ranges::any_of(lora.targets, [&](const std::string& end) { return names_layer(end, name); });
+  const auto is_target = [&](const TensorSpec& tensor) {
+    return std::ranges::any_of(
+        lora.targets, [&](const std::string& end) { return targets_layer(end, tensor.layer(), tensor.groups); });
   };
   for (const TensorSpec& tensor : model.tensors()) {
     largest = std::max(largest, tensor.size());
     if (tensor.role != Role::hidden_matrix) continue;
+    const auto uses = static_cast<double>(tensor.groups > 1 ? config.experts.per_token : 1);
     hidden += tensor.size();
-    if (!lora.targets.empty() && !is_target(tensor.layer())) continue;
-    adapter += rank * static_cast<double>(tensor.rows + tensor.columns);
-    kept += rank;  // the adapter's narrow rows
+    if (tensor.groups > 1) experts += tensor.size();
+    if (!lora.targets.empty() && !is_target(tensor)) continue;
+    adapter += rank * static_cast<double>(tensor.rows + tensor.groups * tensor.columns);
+    kept += uses * rank;  // the adapter's narrow rows
   }
   head = static_cast<double>(model.embedding.vocab) * width;
   has_cap = model.head.cap != 0;
@@ -46,9 +74,19 @@ QUERN_INLINE DecoderCounts::DecoderCounts(const DecoderConfig& config, const Lor
     const auto& [before_mixer, after_mixer, before_feed_forward, after_feed_forward] = layer.norms;
     for (const auto* norm : {&before_mixer, &after_mixer, &before_feed_forward, &after_feed_forward})
       kept += *norm ? width : 0;
-    kept += 2 * width + std::visit([](const auto& mixer) { return kept_by(mixer); }, layer.mixer) +
-            kept_by(layer.feed_forward);
-    passing = std::max(passing, 2 * (width + static_cast<double>(layer.feed_forward.hidden)));
+    kept += 2 * width + std::visit([&](const auto& mixer) { return kept_by(mixer, model.width); }, layer.mixer);
+    passing = std::max(passing, 2 * width + passing_in(layer.mixer, model.width));
+    if (layer.has_dense_layer()) {
+      kept += kept_by(layer.feed_forward);
+      passing = std::max(passing, 2 * (width + static_cast<double>(layer.feed_forward.hidden)));
+    }
+    if (const auto& sparse = layer.experts) {
+      kept += kept_by(*sparse) + (layer.beside_experts ? 5 * width : 0);
+      passing =
+          std::max(passing, 2 * width + static_cast<double>(sparse->per_token * (model.width + 2 * sparse->hidden)));
+    }
+    // The gate's input and result, the layer's own input, the product, the norm's input, and the embedding's own norm.
+    if (model.layer_embedding) kept += 2 * width + 4 * static_cast<double>(model.layer_embedding->size);
   }
   kept /= static_cast<double>(model.layers.size());
 }
@@ -76,7 +114,8 @@ QUERN_INLINE double training_bytes(const DecoderConfig& sizes, const TrainingByt
   // In int8, a matrix of floats has codes for each direction, and the tape has codes for the inputs of the products.
   const bool int8 = options.int8_training, keeps_codes = int8 && !(lora && options.bits > 0);
   const double code = 1 + 4.0 / kernel::Int8Factor::block;
-  const double weight_codes = 2 * code * ((keeps_codes ? counts.hidden : 0) + (int8 ? counts.head : 0));
+  const double weight_codes =
+      2 * code * ((keeps_codes ? counts.hidden - counts.experts : 0) + (int8 ? counts.head : 0));
   const auto width = static_cast<double>(config.width), ffn = static_cast<double>(config.ffn);
   const auto queries = static_cast<double>(config.heads * config.head_size);
   const double input_codes =

@@ -31,6 +31,7 @@ struct DecoderCounts {
   double kept = 0;                                        // for a token, by a layer, until the backward pass
   double passing = 0;                                     // for a token, while that pass is in a layer
   bool has_cap = false;                                   // on the logits
+  double experts = 0;                                     // those of the hidden weights that are theirs
 };
 
 }  // namespace detail

@@ -8,6 +8,7 @@
 
 #include "quern/backend/cpu/attention/blocks.hpp"
 #include "quern/backend/cpu/muon_step.hpp"
+#include "quern/backend/host/groups.hpp"
 #include "quern/tensor/backend.hpp"
 
 namespace QUERN_CPU_NAMESPACE {
@@ -69,6 +70,37 @@ inline Cost cost_of(const kernel::QuantizedMatmulBackward& work) {
 inline Cost cost_of(const kernel::ExpandBlocks& work) { return {bytes_in(work.weights.blocks, work.out)}; }
 inline Cost cost_of(const kernel::BlockMatmul& work) {
   return {bytes_in(work.weights.blocks, work.x, work.out), product_flops(work.out.size(), work.weights.inputs())};
+}
+
+/// A group with no rows does not read its matrix.
+inline double share_of_busy_groups(const Array& sizes, Index rows) {
+  const std::vector<RowGroup> groups = row_groups(sizes, rows);
+  return 1 - static_cast<double>(std::ranges::count(groups, 0, &RowGroup::count)) / static_cast<double>(groups.size());
+}
+inline Cost cost_of(const kernel::GroupedMatmul& work) {
+  return {bytes_in(work.out, work.x, work.addend) +
+              share_of_busy_groups(work.sizes, work.x.shape[0]) * bytes_in(work.weights),
+          product_flops(work.out.size(), work.x.shape[1])};
+}
+inline Cost cost_of(const kernel::GroupedQuantizedMatmul& work) {
+  const double weights = bytes_in(work.codes.codes, work.codes.scales, work.codes.offsets, work.blocks.blocks);
+  return {bytes_in(work.out, work.x) + share_of_busy_groups(work.sizes, work.x.shape[0]) * weights,
+          product_flops(work.out.size(), work.x.shape[1])};
+}
+inline Cost cost_of(const kernel::GroupedWeightGradient& work) {
+  return {bytes_in(work.out, work.gradient, work.x, work.addend), product_flops(work.gradient.size(), work.x.shape[1])};
+}
+
+/// Three products with the state for each token, and twice as many for their gradients.
+inline Cost cost_of(const kernel::GatedDeltaRule& work) {
+  const kernel::DeltaRuleInputs& in = work.inputs;
+  const Index states = work.states ? in.batch() * in.heads() * in.key_size * in.value_size() : 0;
+  return {bytes_in(work.out, in.qkv) + 8 * static_cast<double>(states),
+          3 * product_flops(work.out.size(), in.key_size)};
+}
+inline Cost cost_of(const kernel::GatedDeltaRuleBackward& work) {
+  return {bytes_in(work.gradient, work.inputs.qkv, work.qkv_gradient),
+          6 * product_flops(work.gradient.size(), work.inputs.key_size)};
 }
 
 inline double bytes_in(const kernel::Int8Factor& factor) { return bytes_in(factor.codes, factor.scales); }

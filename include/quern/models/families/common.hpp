@@ -22,6 +22,8 @@ struct FamilyAt;
 struct FamilyDefaults {
   /// Fills in the settings that follow from the sizes, and refuses what its options alone do not rule out.
   static void complete(DecoderConfig& /*config*/) {}
+  /// Refuses settings that are each possible, but not together.
+  static void check(const DecoderConfig& /*config*/) {}
   /// See DecoderConfig::usual.
   static void make_usual(DecoderConfig& /*config*/) {}
   /// Turns a Llama of these sizes into this family's model.
@@ -47,6 +49,11 @@ inline double setting_of(const DecoderConfig& config, std::string_view key) {
   return config.settings.find(key).value_or(0);
 }
 
+/// A setting that is a size or a flag.
+inline Index size_of(const DecoderConfig& config, std::string_view key) {
+  return static_cast<Index>(setting_of(config, key));
+}
+
 /// Pre-norm layers with RMSNorm, grouped-query attention and RoPE, with all that the config itself says of them.
 inline Architecture llama_architecture(const DecoderConfig& config, const FamilyInfo& family) {
   // All the branches together start with a small share of the residual stream, whatever their number.
@@ -68,6 +75,11 @@ inline Architecture llama_architecture(const DecoderConfig& config, const Family
                      .layers = std::vector(config.layers, layer),
                      .head = {.norm = {"norm", rms, config.norm_eps}, .tied = config.tie_embeddings}};
   for (Index i = 0; i < config.layers; ++i) {
+    const ExpertsConfig& experts = config.experts;
+    if (experts.count > 0 && std::ranges::count(experts.dense_layers, i) == 0) {
+      model.layers[i].experts = {experts.count,      experts.per_token, experts.ffn, layer.feed_forward.activation,
+                                 experts.normalizes, output_gain};
+    }
     AttentionSpec& attention = attention_of(model.layers[i]);
     attention.window = config.window_of(i);
     if (!family.has(Has::rope) || std::ranges::count(config.unrotated_layers, i) > 0) continue;

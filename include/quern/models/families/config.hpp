@@ -27,6 +27,18 @@ ModelFamily family_named(std::string_view name);
 std::string_view name_of(ModelFamily family);
 std::vector<std::string> family_names();
 
+/// A mixture of experts. Only `count` must be given.
+struct ExpertsConfig {
+  Index count = 0;                    ///< 0 for none
+  Index per_token = 0;                ///< 2
+  Index ffn = 0;                      ///< of each; together, those of a token are as large as the model's `ffn`
+  bool normalizes = true;             ///< The weights of a token's experts add up to 1.
+  double balancing = 0;               ///< the weight of the loss that spreads the tokens over them
+  std::vector<Index> dense_layers{};  ///< the layers, from 0, that have none
+
+  friend bool operator==(const ExpertsConfig&, const ExpertsConfig&) = default;
+};
+
 /// A Decoder's sizes. Only `vocab` and `layers` must be given: a size left at 0 follows from those before it.
 struct DecoderConfig {
   Index vocab = 0;
@@ -53,6 +65,9 @@ struct DecoderConfig {
   std::optional<RopeScaling> window_rope_scaling{};
   std::vector<Index> unrotated_layers{};  ///< the layers, from 0, that have no RoPE
   FamilySettings settings{};              ///< such as Granite's "logits_scaling"
+  std::vector<Index>
+      recurrent_layers{};  ///< the layers, from 0, that have the family's other mixer in place of attention
+  ExpertsConfig experts{};
 
   friend bool operator==(const DecoderConfig&, const DecoderConfig&) = default;
 
@@ -65,8 +80,8 @@ struct DecoderConfig {
   /// could not describe, so that a model which trains can also be saved.
   DecoderConfig resolved() const;
 
-  /// A copy that is laid out as the family's published models are: in which layers have RoPE, and the window if
-  /// there is one. Gemma 3 also gets its two bases for RoPE.
+  /// A copy that is laid out as the family's published models are: in which layers recur, and which have RoPE and
+  /// the window if there is one. Gemma also gets its two bases for RoPE, and experts a balancing loss.
   DecoderConfig usual() const;
 
   Architecture architecture() const;

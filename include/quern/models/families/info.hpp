@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <span>
 #include <string_view>
 
@@ -21,15 +22,21 @@ struct Has {
     partial_rope = 1U << 5,
     window_rope = 1U << 6,
     unrotated_layers = 1U << 7,
+    recurrent_layers = 1U << 8,
+    experts = 1U << 9,
+    per_layer_config = 1U << 10,  ///< The family reads that key itself.
   };
 };
+
+enum class SettingKind : std::uint8_t { real, size, flag };
 
 /// An entry of DecoderConfig::settings.
 struct FamilySetting {
   std::string_view key;
   double absent;                ///< transformers' default
   std::string_view gguf_key{};  ///< after the architecture's name; none if the family stores it otherwise
-  bool may_be_off = false;      ///< 0 here is null in config.json
+  bool may_be_off = false;      ///< It may be 0, which for a real number is null in config.json.
+  SettingKind kind = SettingKind::real;
 };
 
 /// What llama.cpp's architecture for a family can do.
@@ -41,7 +48,9 @@ struct GgufDialect {
   bool has_biases = false;
   bool has_any_head_size = true;  ///< and not only width / heads
   bool ties_embeddings = true;
-  Index window_period = 0;  ///< Every so-manieth layer has full attention, by default. 0 if it has no windows.
+  Index window_period = 0;     ///< Every so-manieth layer has full attention, by default. 0 if it has no windows.
+  bool sizes_vary = false;     ///< The family reads the sizes that differ between layers.
+  bool lists_windows = false;  ///< It takes a flag for each layer in place of a period.
 };
 
 struct FamilyInfo {
@@ -57,6 +66,8 @@ struct FamilyInfo {
   bool gated = true;
   std::span<const FamilySetting> settings{};
   GgufDialect gguf{};
+  std::string_view recurrent_type{};  ///< what `layer_types` calls a recurrent layer
+  bool multimodal_keeps_cap = false;  ///< on the logits
 
   constexpr bool has(unsigned option) const { return (options & option) != 0; }
   void refuse(bool used, const char* what) const { require(!used, "a ", name, " model cannot have ", what); }

@@ -1,6 +1,7 @@
 // Layers that differ from the rest at a fixed period.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "quern/models/families/config.hpp"
@@ -12,6 +13,17 @@ inline std::vector<Index> every_nth_layer(Index layers, Index period) {
   std::vector<Index> chosen;
   for (Index layer = period - 1; layer < layers; layer += period) chosen.push_back(layer);
   return chosen;
+}
+
+inline std::vector<Index> all_layers_but(Index layers, const std::vector<Index>& others) {
+  std::vector<Index> chosen = every_nth_layer(layers, 1);
+  for (const Index layer : others) std::erase(chosen, layer);
+  return chosen;
+}
+
+/// The recurrent layers of a hybrid, which has attention at this period, and at least once.
+inline std::vector<Index> between_attention_layers(Index layers, Index period) {
+  return all_layers_but(layers, every_nth_layer(layers, std::min(period, layers)));
 }
 
 /// The period at which layers have full attention; 0 if they follow none.

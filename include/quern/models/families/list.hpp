@@ -3,9 +3,11 @@
 
 #include "quern/models/families/arcee.hpp"
 #include "quern/models/families/gemma3.hpp"
+#include "quern/models/families/gemma4.hpp"
 #include "quern/models/families/gpt2.hpp"
 #include "quern/models/families/granite.hpp"
 #include "quern/models/families/granite4.hpp"
+#include "quern/models/families/lfm2.hpp"
 #include "quern/models/families/llama.hpp"
 #include "quern/models/families/ministral3.hpp"
 #include "quern/models/families/nanochat.hpp"
@@ -14,4 +16,6 @@
 #include "quern/models/families/phi3.hpp"
 #include "quern/models/families/qwen2.hpp"
 #include "quern/models/families/qwen3.hpp"
+#include "quern/models/families/qwen3_5.hpp"
+#include "quern/models/families/qwen3_moe.hpp"
 #include "quern/models/families/smollm3.hpp"

@@ -14,9 +14,11 @@
 #include "quern/models/gguf/block_encoder.hpp"
 #include "quern/models/gguf/export.hpp"
 #include "quern/models/gguf/general_keys.hpp"
+#include "quern/models/gguf/head_order.hpp"
 #include "quern/models/gguf/rotary_rows.hpp"
 #include "quern/models/gguf/settings.hpp"
 #include "quern/models/gguf/vocabulary.hpp"
+#include "quern/models/row_parts.hpp"
 
 namespace quern::detail {
 
@@ -43,12 +45,21 @@ inline GgufType gguf_type_for(const TensorSpec& tensor, Index layer, const Decod
     const Index eighth = config.layers / 8;
     const bool is_sensitive_layer = layer < eighth || layer >= 7 * config.layers / 8 || (layer - eighth) % 3 == 2;
     const auto is = [&](const char* end) { return tensor.gguf_name.ends_with(end); };
-    if (is_sensitive_layer && (is(".attn_v.weight") || is(".attn_qkv.weight") || is(".ffn_down.weight"))) type = q6_k;
+    const bool is_down = is(".ffn_down.weight") || is(".ffn_down_exps.weight");
+    if (is_sensitive_layer && (is(".attn_v.weight") || is(".attn_qkv.weight") || is_down)) type = q6_k;
   }
   const BlockLayout* layout = find_block_layout(type);
   if (layout == nullptr || layout->size == 32 || tensor.columns % layout->size == 0) return type;
   // Rows that are not whole blocks of 256 take blocks of 32, with more bits.
   return tensor.columns % 32 != 0 ? f16 : type == q6_k ? q8_0 : type == q5_k ? q5_1 : type == q4_k ? q5_0 : q4_0;
+}
+
+/// How much an error counts in each of the file's columns. `importance` is empty if it is not known.
+inline std::vector<float> in_stored_order(const std::vector<float>& importance, const TensorSpec& tensor) {
+  if (importance.empty() || !tensor.gguf_heads.in_columns) return importance;
+  std::vector<float> reordered;
+  for (const std::int32_t column : places_in_parameter(tensor.gguf_heads)) reordered.push_back(importance[column]);
+  return reordered;
 }
 
 inline std::vector<std::byte> encode_rows(std::span<const std::byte> floats, const TensorSpec& tensor,
@@ -92,18 +103,18 @@ QUERN_INLINE void GgufExport::save(const std::filesystem::path& path) const {
   ThreadPool pool(threads);
   Index done = 0, total = 0;
   bool has_few_bits = false;
-  // Stores the rows from `first` of a parameter under this name.
-  const auto add = [&](const TensorSpec& tensor, const std::string& name, GgufType type, Index first, Index rows) {
+  const auto add = [&](const TensorSpec& tensor, const RowPart& part, GgufType type) {
     const BlockLayout* layout = find_block_layout(type);
     has_few_bits = has_few_bits || (layout != nullptr && layout->codes.bits() < 8);
+    const Index rows = part.groups * part.rows;
     total += rows * tensor.columns;
-    file.add(name, type, tensor.shape().with(0, rows), [&, tensor, type, layout, first, rows] {
+    file.add(part.name, type, part.shape(tensor.columns), [&, tensor, part, type, layout, rows] {
       const DType dtype = type == GgufType::f16 ? DType::f16 : type == GgufType::bf16 ? DType::bf16 : DType::f32;
-      std::vector<std::byte> bytes = weights(tensor, dtype, tensor.is_gain_minus_one ? 1 : 0);
-      const Index row_bytes = std::ssize(bytes) / tensor.rows;
-      bytes.erase(bytes.begin(), bytes.begin() + first * row_bytes);
-      bytes.resize(rows * row_bytes);
-      if (layout != nullptr) bytes = encode_rows(bytes, tensor, *layout, importance[tensor.layer()], pool);
+      std::vector<std::byte> bytes = weights(tensor, dtype);
+      if (rows < tensor.rows) bytes = part.cut_from(bytes, tensor.rows);
+      if (tensor.gguf_heads.key_heads > 0) bytes = reorder_heads(bytes, rows, tensor.gguf_heads);
+      if (layout != nullptr)
+        bytes = encode_rows(bytes, tensor, *layout, in_stored_order(importance[tensor.layer()], tensor), pool);
       if (options.on_progress) options.on_progress(done += rows * tensor.columns, total);
       const bool reorders = dialect.pairs_neighbours && tensor.rotary_head_size > 0;
       return reorders ? reorder_rotary_rows(bytes, rows, tensor.rotary_head_size) : std::move(bytes);
@@ -113,12 +124,11 @@ QUERN_INLINE void GgufExport::save(const std::filesystem::path& path) const {
   for (const TensorSpec& tensor : tensors) {
     const Index layer = tensor.gguf_name.starts_with("blk.") ? std::stol(tensor.gguf_name.substr(4)) : 0;
     const GgufType type = gguf_type_for(tensor, layer, config, options);
-    const Index gate_rows = tensor.gguf_gate_name.empty() ? 0 : tensor.rows / 2;
-    if (gate_rows > 0) add(tensor, tensor.gguf_gate_name, type, 0, gate_rows);
-    add(tensor, tensor.gguf_name, type, gate_rows, tensor.rows - gate_rows);
+    for (const RowPart& part : whole_or_halves(tensor, tensor.gguf_gate_name, tensor.gguf_name))
+      add(tensor, part, type);
   }
   if (config.tie_embeddings && !dialect.ties_embeddings)
-    add(tensors[0], "output.weight", gguf_type_for(tensors[0], 0, config, options), 0, tensors[0].rows);
+    add(tensors[0], {"output.weight", 0, tensors[0].rows}, gguf_type_for(tensors[0], 0, config, options));
   if (options.calibrate && has_few_bits) importance = measure_importance();
   if (options.on_progress) options.on_progress(0, total);
   file.save(path);

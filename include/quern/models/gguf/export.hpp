@@ -35,8 +35,8 @@ struct GgufExport {
   const Tokenizer* tokenizer;
   const GgufOptions& options;
   int threads;
-  /// A parameter's weights, in the float type that is asked for, with `offset` added.
-  std::function<std::vector<std::byte>(const TensorSpec& tensor, DType dtype, double offset)> weights;
+  /// A parameter's weights, in the float type that is asked for, and with the values that GGUF has for them.
+  std::function<std::vector<std::byte>(const TensorSpec& tensor, DType dtype)> weights;
   /// By a matrix's name, how much an error counts in each of its columns. It is called at most once.
   std::function<std::map<std::string, std::vector<float>>()> measure_importance;
 };

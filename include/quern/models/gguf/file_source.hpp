@@ -2,20 +2,26 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "quern/models/gguf/general_keys.hpp"
+#include "quern/models/gguf/head_order.hpp"
 #include "quern/models/gguf/rotary_rows.hpp"
 #include "quern/models/gguf/settings.hpp"
 #include "quern/models/hugging_face/finite_weights.hpp"
 #include "quern/models/hugging_face/write_config.hpp"
+#include "quern/models/row_parts.hpp"
 #include "quern/models/source_identity.hpp"
 #include "quern/models/weight_source.hpp"
 #include "quern/text/tokenizer/gguf_files.hpp"
@@ -64,6 +70,7 @@ class GgufSource final : public WeightSource {
       : file_(path),
         source_{.folder = std::filesystem::absolute(path), .config = read_gguf_settings(file_), .is_gguf = true},
         taken_(false) {
+    source_.has_draft_layers = GgufKeyReader(file_).count_or("nextn_predict_layers", 0) > 0;
     describe_weights();
     describe_tokens();
     source_.fingerprint = fingerprint();
@@ -75,46 +82,55 @@ class GgufSource final : public WeightSource {
 
   const ModelSource& source() const override { return source_; }
 
+  /// Groups cannot have their columns in another order, so such a matrix stays in its blocks.
   Form form_of(const TensorSpec& tensor) const override {
-    const GgufType type = type_of(find(tensor));
-    return find_block_layout(type) == nullptr ? Form::floats
-           : RegroupedBlocks::suits(type)     ? Form::groups
-                                              : Form::blocks;
+    const GgufType type = type_of(find(parts_of(tensor).back(), tensor.columns));
+    if (find_block_layout(type) == nullptr) return Form::floats;
+    return RegroupedBlocks::suits(type) && !tensor.gguf_heads.in_columns ? Form::groups : Form::blocks;
   }
 
   void read(const TensorSpec& tensor, const std::function<void(const StoredWeights&)>& use) override {
-    const GgufFile::Tensor& stored = find(tensor);
+    const std::vector<RowPart> parts = parts_of(tensor);
+    const GgufFile::Tensor& stored = find(parts.back(), tensor.columns);
     const GgufType type = type_of(stored);
     const BlockLayout* layout = find_block_layout(type);
-    require(layout == nullptr || tensor.columns > 0, file_.name(), ": the vector ", stored.name,
+    require(layout == nullptr || tensor.is_matrix(), file_.name(), ": the vector ", stored.name,
             " must be floats, not ", stored.type_name);
-    const std::span<const std::byte> mapped = file_.bytes_of(stored);
-    taken_.add(stored.name, mapped);
-    std::vector<std::byte> reordered;
+    std::vector<std::byte> copy;
+    std::span<const std::byte> bytes = take(tensor, parts, copy);
+    const GgufHeadOrder& heads = tensor.gguf_heads;
     if (pairs_neighbours_ && tensor.rotary_head_size > 0)
-      reordered = reorder_rotary_rows(mapped, tensor.rows, tensor.rotary_head_size, true);
-    const std::span<const std::byte> bytes = reordered.empty() ? mapped : reordered;
+      bytes = copy = reorder_rotary_rows(bytes, tensor.rows, tensor.rotary_head_size, true);
+    if (heads.key_heads > 0 && (layout == nullptr || !heads.in_columns))
+      bytes = copy = reorder_heads(bytes, tensor.rows, heads, true);
+    if (tensor.is_log_of_negative) bytes = copy = logs_of_negatives(bytes, stored);
     if (layout == nullptr) {
       const StoredTensor floats{float_dtype(type), tensor.shape(), bytes};
       require_finite(floats, file_.name(), stored.name);
       use({.values = floats, .offset = tensor.is_gain_minus_one ? -1.0 : 0.0});
     } else {
       require_finite_scales(bytes, *layout, stored.name);
-      use(RegroupedBlocks::suits(type)
+      use(form_of(tensor) == Form::groups
               ? RegroupedBlocks(bytes, *layout).weights(tensor.rows, tensor.columns)
-              : StoredWeights{.values = {DType::u8, {tensor.rows, stored.bytes / tensor.rows}, bytes}, .blocks = type});
+              : StoredWeights{.values = {DType::u8, {tensor.rows, std::ssize(bytes) / tensor.rows}, bytes},
+                              .blocks = type,
+                              .columns = heads.in_columns ? places_in_parameter(heads) : std::vector<std::int32_t>()});
     }
-    release_pages(mapped);
+    for (const RowPart& part : parts) release_pages(file_.bytes_of(*file_.find(part.name)));
   }
 
   std::string finish() override {
     file_.require_unchanged();
+    std::set<std::string> unused;
+    for (const TensorSpec& tensor : source_.config.architecture().unused_tensors()) unused.insert(tensor.gguf_name);
+    // Reading the settings has taken these, and refused any that it could not.
+    if (info_of(source_.config.family).has(Has::rope))
+      unused.insert({gguf_rope_factors, gguf_short_factors, gguf_long_factors});
     for (const GgufFile::Tensor& tensor : file_.tensors) {
-      const bool is_rope =
-          source_.config.rope_scaling &&
-          (tensor.name == gguf_rope_factors || tensor.name == gguf_short_factors || tensor.name == gguf_long_factors);
-      require(is_rope || taken_.contains(tensor.name), file_.name(), ": tensor ", tensor.name,
-              " has no place in the model that its metadata describes");
+      const bool is_draft = source_.has_draft_layers && tensor.name.starts_with("blk.") &&
+                            std::strtol(tensor.name.c_str() + 4, nullptr, 10) >= source_.config.layers;
+      require(is_draft || unused.contains(tensor.name) || taken_.contains(tensor.name), file_.name(), ": tensor ",
+              tensor.name, " has no place in the model that its metadata describes");
     }
     return taken_.verified_checksum(source_);
   }
@@ -130,14 +146,53 @@ class GgufSource final : public WeightSource {
          ", but quern reads F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K to Q6_K, IQ4_NL and IQ4_XS");
   }
 
-  const GgufFile::Tensor& find(const TensorSpec& tensor) const {
-    const GgufFile::Tensor* stored = file_.find(tensor.gguf_name);
-    require(stored != nullptr, file_.name(), ": there is no tensor named ", tensor.gguf_name);
-    const std::vector<Index> wanted =
-        tensor.columns > 0 ? std::vector{tensor.rows, tensor.columns} : std::vector{tensor.rows};
+  bool is_merged(const TensorSpec& tensor) const {
+    return !tensor.gguf_merge.name.empty() && file_.find(tensor.gguf_merge.name) != nullptr;
+  }
+
+  /// The file's tensors that hold a parameter. A merged one holds others too.
+  std::vector<RowPart> parts_of(const TensorSpec& tensor) const {
+    if (is_merged(tensor)) return {{tensor.gguf_merge.name, 0, tensor.gguf_merge.rows / tensor.groups, tensor.groups}};
+    return whole_or_halves(tensor, tensor.gguf_gate_name, tensor.gguf_name);
+  }
+
+  const GgufFile::Tensor& find(const RowPart& part, Index columns) const {
+    const GgufFile::Tensor* stored = file_.find(part.name);
+    require(stored != nullptr, file_.name(), ": there is no tensor named ", part.name);
+    const Shape shape = part.shape(columns);
+    const std::vector<Index> wanted(shape.begin(), shape.end());
     require(stored->shape == wanted, file_.name(), ": tensor ", stored->name, " is ", Json(stored->shape),
             ", but must be ", Json(wanted));
     return *stored;
+  }
+
+  /// A parameter's rows, in the file or else in `joined`.
+  std::span<const std::byte> take(const TensorSpec& tensor, const std::vector<RowPart>& parts,
+                                  std::vector<std::byte>& joined) {
+    const GgufFile::Tensor& last = find(parts.back(), tensor.columns);
+    for (const RowPart& part : parts) {
+      const GgufFile::Tensor& stored = find(part, tensor.columns);
+      require(stored.type == last.type, file_.name(), ": ", stored.name, " is ", stored.type_name, " and ", last.name,
+              " is ", last.type_name, ", but quern needs one type for both");
+      taken_.add(stored.name, file_.bytes_of(stored));
+      if (parts.size() > 1) part.paste_into(joined, tensor.rows, file_.bytes_of(stored));
+    }
+    if (!is_merged(tensor)) return parts.size() > 1 ? joined : file_.bytes_of(last);
+    const Index row_bytes = last.bytes / tensor.gguf_merge.rows;
+    return file_.bytes_of(last).subspan(tensor.gguf_merge.first * row_bytes, tensor.rows * row_bytes);
+  }
+
+  std::vector<std::byte> logs_of_negatives(std::span<const std::byte> bytes, const GgufFile::Tensor& stored) const {
+    require(stored.type == GgufType::f32, file_.name(), ": tensor ", stored.name, " must be F32, not ",
+            stored.type_name);
+    std::vector<std::byte> logs(bytes.size());
+    for (std::size_t at = 0; at < bytes.size(); at += sizeof(float)) {
+      const auto value = std::bit_cast<float>(load_unaligned<std::uint32_t>(&bytes[at]));
+      require(value < 0, file_.name(), ": tensor ", stored.name, " must be negative, but has ", value);
+      const float log = std::log(-value);
+      std::memcpy(&logs[at], &log, sizeof log);
+    }
+    return logs;
   }
 
   void require_finite_scales(std::span<const std::byte> blocks, const BlockLayout& layout,

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "quern/io/gguf.hpp"
 #include "quern/models/families/info.hpp"
@@ -42,6 +43,21 @@ class GgufKeyReader {
     return first;
   }
 
+  /// One layer's entry of a list, or the number for them all.
+  Index count_at(std::string_view key, Index layer) const {
+    const JsonField field = (*this)[key];
+    if (field.json().is_array() && layer >= std::ssize(field.list())) field.refuse("has no entry for layer ", layer);
+    return (field.json().is_array() ? field.element(layer) : field).number();
+  }
+
+  /// The first entry of a list that is not 0, or the number for them all.
+  Index first_size(std::string_view key, Index layers) const {
+    for (Index layer = 0; layer < layers; ++layer) {
+      if (count_at(key, layer) != 0) return count_at(key, layer);
+    }
+    return 0;
+  }
+
   Index count_or(std::string_view key, Index absent) const {
     return (*this)[key].is_null() ? absent : (*this)[key].number();
   }
@@ -65,6 +81,10 @@ struct GgufKeyWriter {
   }
   void set_text(std::string_view key, const std::string& text) const {
     file.set(dotted(dialect.architecture, key), text);
+  }
+  template <GgufScalar T>
+  void set_list(std::string_view key, const std::vector<T>& values) const {
+    file.set(dotted(dialect.architecture, key), values);
   }
   void refuse(bool used, const char* what) const {
     require(!used, "llama.cpp cannot run a ", family.name, " model with ", what);

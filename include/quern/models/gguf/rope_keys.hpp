@@ -29,6 +29,13 @@ inline std::vector<float> rope_divisors(const DecoderConfig& config, const RopeS
   return divisors;
 }
 
+inline void add_gguf_divisors(GgufWriter& file, const char* name, const std::vector<float>& divisors) {
+  file.add(name, GgufType::f32, {std::ssize(divisors)}, [divisors] {
+    const auto bytes = std::as_bytes(std::span(divisors));
+    return std::vector(bytes.begin(), bytes.end());
+  });
+}
+
 inline void write_gguf_rope(const DecoderConfig& config, const GgufKeyWriter& keys) {
   using enum RopeScalingKind;
   keys.set_size("rope.dimension_count", rotated_size(config));
@@ -38,21 +45,15 @@ inline void write_gguf_rope(const DecoderConfig& config, const GgufKeyWriter& ke
   if (!config.rope_scaling || config.rope_scaling->kind == dynamic) return;  // which changes nothing within the context
 
   const RopeScaling& scaling = *config.rope_scaling;
-  const auto add = [&](const char* name, const std::vector<float>& divisors) {
-    keys.file.add(name, GgufType::f32, {std::ssize(divisors)}, [divisors] {
-      const auto bytes = std::as_bytes(std::span(divisors));
-      return std::vector(bytes.begin(), bytes.end());
-    });
-  };
   double implied_magnitude = 1;
   keys.refuse(needs_rope_factors(config, keys.dialect) && !keys.dialect.has_rope_factors, "this RoPE scaling");
   if (scaling.kind == longrope) {
     keys.set_text("rope.scaling.type", "longrope");
     keys.set_size("rope.scaling.original_context_length", scaling.original_context);
-    add(gguf_short_factors, scaling.short_divisors);
-    add(gguf_long_factors, scaling.long_divisors);
+    add_gguf_divisors(keys.file, gguf_short_factors, scaling.short_divisors);
+    add_gguf_divisors(keys.file, gguf_long_factors, scaling.long_divisors);
   } else if (needs_rope_factors(config, keys.dialect)) {
-    add(gguf_rope_factors, rope_divisors(config, scaling));
+    add_gguf_divisors(keys.file, gguf_rope_factors, rope_divisors(config, scaling));
   } else {
     keys.set_text("rope.scaling.type", scaling.kind == yarn ? "yarn" : "linear");
     keys.set_real("rope.scaling.factor", scaling.factor);

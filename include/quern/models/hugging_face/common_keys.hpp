@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -78,7 +79,7 @@ inline void read_rope(const JsonField& root, const FamilyInfo& family, DecoderCo
   config.rope_scaling = read_rope_scaling(rope, config.context, size_or(root["original_max_position_embeddings"], 0));
 }
 
-/// `layer_types` says which layers have the window. Without that key, all but `full_layers` do.
+/// `layer_types` says which layers have the window, and which recur. Without it, all but `full_layers` have the window.
 inline void read_windows(const JsonField& root, const FamilyInfo& family, Index window,
                          const std::vector<Index>& full_layers, DecoderConfig& config) {
   const JsonField types = root["layer_types"];
@@ -87,6 +88,10 @@ inline void read_windows(const JsonField& root, const FamilyInfo& family, Index 
   std::vector<Index> full = types.is_null() ? full_layers : std::vector<Index>();
   for (Index layer = 0; layer < config.layers && !types.is_null(); ++layer) {
     const std::string type = types.element(layer).text();
+    if (!type.empty() && type == family.recurrent_type) {
+      config.recurrent_layers.push_back(layer);
+      continue;
+    }
     const bool is_full = type == "full_attention" || type == "attention";
     const bool is_possible =
         is_full ? window == 0 || family.has(Has::full_attention_layers) : window > 0 && type == "sliding_attention";
@@ -96,6 +101,17 @@ inline void read_windows(const JsonField& root, const FamilyInfo& family, Index 
   if (window == 0 || std::ssize(full) == config.layers) return;
   config.window = window;
   config.full_attention_layers = std::move(full);
+}
+
+/// Null is 0.
+inline double read_setting(const JsonField& field, SettingKind kind) {
+  if (kind == SettingKind::flag) return field.flag_or(false) ? 1 : 0;
+  return kind == SettingKind::size && !field.is_null() ? field.number() : real_or(field, 0);
+}
+
+inline Json setting_json(double value, SettingKind kind) {
+  if (kind == SettingKind::real) return value == 0 ? Json() : Json(value);
+  return kind == SettingKind::flag ? Json(value != 0) : Json(static_cast<std::uint64_t>(value));
 }
 
 /// `absent` has transformers' defaults for the family. The vocabulary, layers, width, heads and feed-forward size must
@@ -123,7 +139,7 @@ inline DecoderConfig read_common_keys(const JsonField& root, const FamilyInfo& f
   if (family.has(Has::feed_forward_bias)) config.feed_forward_bias = root["mlp_bias"].flag_or(false);
   for (const FamilySetting& setting : family.settings) {
     const std::string key(setting.key);
-    config.settings[key] = root.object().contains(key) ? real_or(root[key], 0) : setting.absent;
+    config.settings[key] = root.object().contains(key) ? read_setting(root[key], setting.kind) : setting.absent;
   }
   read_rope(root, family, config);
   if (!family.has(Has::window)) read_windows(root, family, 0, {}, config);
@@ -173,14 +189,17 @@ inline Json write_common_keys(const DecoderConfig& config, const FamilyInfo& fam
       })->first;
   if (config.attention_bias) json["attention_bias"] = true;
   if (config.feed_forward_bias) json["mlp_bias"] = true;
-  for (const auto& [key, value] : config.settings) json[key] = value == 0 ? Json() : Json(value);
+  for (const FamilySetting& setting : family.settings)
+    json[std::string(setting.key)] =
+        setting_json(config.settings.find(setting.key).value_or(setting.absent), setting.kind);
   if (family.has(Has::rope)) write_rope(config, json);
   if (config.window > 0) json["sliding_window"] = config.window;
   // Some families have windowed layers unless they are told otherwise.
-  const bool lists_types =
-      family.has(Has::window_rope) || (config.window > 0 && family.has(Has::full_attention_layers));
+  const bool lists_types = family.has(Has::window_rope | Has::recurrent_layers) ||
+                           (config.window > 0 && family.has(Has::full_attention_layers));
   for (Index layer = 0; layer < config.layers && lists_types; ++layer)
     json["layer_types"].push_back(config.window_of(layer) > 0 ? "sliding_attention" : "full_attention");
+  for (const Index layer : config.recurrent_layers) json["layer_types"][layer] = family.recurrent_type;
   return json;
 }
 

@@ -5,8 +5,11 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "quern/models/hugging_face/finite_weights.hpp"
 #include "quern/models/hugging_face/model_files.hpp"
@@ -93,6 +96,10 @@ class FolderSource final : public WeightSource {
         stored_dtype(first_vector_.empty() || sample == ".weight" ? embedding_ + sample : first_vector_);
     source_.dtype = dtype == DType::bf16 || dtype == DType::f16 ? dtype : DType::f32;
     source_.fingerprint = fingerprint();
+    for (const SafetensorsReader& file : files_.files()) {
+      for (const auto& [name, entry] : file.entries())
+        source_.has_draft_layers = source_.has_draft_layers || is_draft_layer(name);
+    }
   }
 
   explicit FolderSource(const ModelSource& source) : FolderSource(source, source.folder, true) {
@@ -102,26 +109,35 @@ class FolderSource final : public WeightSource {
   const ModelSource& source() const override { return source_; }
 
   Form form_of(const TensorSpec& tensor) const override {
-    return tensor.columns > 0 && files_.contains(stored_name(tensor.layer() + ".scales")) ? Form::groups : Form::floats;
+    const bool has_scales =
+        tensor.is_matrix() && files_.contains(stored_name(folder_parts(tensor, layout_of(tensor))[0].name + ".scales"));
+    return has_scales ? Form::groups : Form::floats;
   }
 
   void read(const TensorSpec& tensor, const std::function<void(const StoredWeights&)>& use) override {
     StoredWeights stored{.transposed = spelling_.transposes(tensor)};
     if (form_of(tensor) == Form::groups) {
       stored = take_groups(tensor);
+    } else if (tensor.groups > 1) {
+      stored.values = take_parts(tensor, suffix_of_floats(tensor, layout_of(tensor)), DType::f32, tensor.columns);
+    } else if (tensor.is_filter()) {
+      stored.values = take(tensor.name, DType::f32, tensor.shape().inserting(has_mlx_filters_ ? 2 : 1, 1));
+      stored.values.shape = tensor.shape();
     } else {
       stored.values =
           take(tensor.name, DType::f32, stored.transposed ? Shape{tensor.columns, tensor.rows} : tensor.shape());
+      if (has_mlx_filters_ && tensor.is_gain_minus_one) stored.offset = -1;
     }
     use(stored);
-    for (const StoredTensor* part : {&stored.values, &stored.scales, &stored.offsets}) release_pages(part->bytes);
+    for (const std::span<const std::byte> bytes : std::exchange(in_use_, {})) release_pages(bytes);
+    joined_.clear();
   }
 
   std::string finish() override {
     for (const SafetensorsReader& file : files_.files()) {
       file.require_unchanged();
       for (const auto& [name, entry] : file.entries()) {
-        if (taken_.contains(name) || is_computed_buffer(name) || is_tied_copy(name) || is_for_images(name)) continue;
+        if (taken_.contains(name) || is_computed_buffer(name) || is_tied_copy(name) || is_left_out(name)) continue;
         fail(file.path().string(), ": tensor ", name, " has no place in the model that config.json describes");
       }
     }
@@ -141,6 +157,12 @@ class FolderSource final : public WeightSource {
     if (const auto vector = std::ranges::find(tensors, 0, &TensorSpec::columns); vector != tensors.end())
       first_vector_ = vector->name;
     find_spelling(std::ranges::find(tensors, Role::hidden_matrix, &TensorSpec::role)->name);
+    for (const TensorSpec& tensor : source_.config.architecture().unused_tensors())
+      unused_.insert(spelling_.name(tensor.layer()));
+    const auto filter = std::ranges::find_if(tensors, &TensorSpec::is_filter);
+    has_mlx_filters_ = filter != tensors.end() && filter->columns > 1 &&
+                       files_.file_of(spelling_.name(filter->name)).tensor(spelling_.name(filter->name)).shape ==
+                           filter->shape().inserting(2, 1);
     // Some writers keep the head's copy of a tied matrix, and drop the embedding's.
     head_is_embedding_ = source_.config.tie_embeddings && !files_.contains(spelling_.name(embedding_ + ".weight")) &&
                          files_.contains(spelling_.name(head_ + ".weight"));
@@ -170,23 +192,47 @@ class FolderSource final : public WeightSource {
     const StoredTensor tensor = find_tensor(files_.file_of(stored), stored, dtype, shape);
     require_finite(files_.file_of(stored), stored);
     taken_.add(stored, tensor.bytes);
+    in_use_.push_back(tensor.bytes);
     return tensor;
+  }
+
+  ExpertsLayout layout_of(const TensorSpec& tensor) const {
+    for (const ExpertsLayout layout : {ExpertsLayout::mlx, ExpertsLayout::stacked, ExpertsLayout::apart}) {
+      if (files_.contains(stored_name(folder_parts(tensor, layout)[0].name + suffix_of_floats(tensor, layout))))
+        return layout;
+    }
+    return usual_layout(tensor);
+  }
+
+  /// The tensors with this suffix in all the layers that hold a matrix, as [its rows, columns].
+  StoredTensor take_parts(const TensorSpec& tensor, const char* suffix, DType dtype, Index columns) {
+    const std::vector<RowPart> parts = folder_parts(tensor, layout_of(tensor));
+    const StoredTensor first = take(parts[0].name + suffix, dtype, parts[0].shape(columns));
+    if (parts.size() == 1) return {first.dtype, {tensor.rows, columns}, first.bytes};
+    // All are checked first, since the sizes in config.json may be absurd.
+    std::vector<StoredTensor> stored{first};
+    for (const RowPart& part : std::span(parts).subspan(1)) {
+      require(stored.emplace_back(take(part.name + suffix, dtype, part.shape(columns))).dtype == first.dtype,
+              source_.folder.string(), ": ", part.name, " and ", parts[0].name, " must be of one type");
+    }
+    std::vector<std::byte>& whole = joined_.emplace_back();
+    for (std::size_t i = 0; i < parts.size(); ++i) parts[i].paste_into(whole, tensor.rows, stored[i].bytes);
+    return {first.dtype, {tensor.rows, columns}, whole};
   }
 
   /// MLX packs neighbours from the low bits of little-endian words, so its bytes are ours. config.json may give each
   /// layer its own bits and group.
   StoredWeights take_groups(const TensorSpec& tensor) {
-    const std::string layer = tensor.layer();
+    const std::string layer = folder_parts(tensor, layout_of(tensor))[0].name;
     require(source_.quantization.has_value(), config_file_, " has no quantization entry, but ", layer, " has scales");
     const JsonField own = JsonField(settings_, config_file_)["quantization"][spelling_.name(layer)];
     const QuantizationFormat format =
         own.json().is_object() ? read_quantization(own) : source_.quantization.value_or(QuantizationFormat{});
     check_groups_divide(message(source_.folder.string(), ": ", layer), tensor.rows, tensor.columns, format.group);
-    const StoredTensor words = take(layer + ".weight", DType::u32, {tensor.rows, tensor.columns * format.bits / 32});
-    const Shape groups{tensor.rows, tensor.columns / format.group};
+    const StoredTensor words = take_parts(tensor, ".weight", DType::u32, tensor.columns * format.bits / 32);
     return {.values = {DType::u8, {tensor.rows, tensor.columns * format.bits / 8}, words.bytes},
-            .scales = take(layer + ".scales", DType::f32, groups),
-            .offsets = take(layer + ".biases", DType::f32, groups),
+            .scales = take_parts(tensor, ".scales", DType::f32, tensor.columns / format.group),
+            .offsets = take_parts(tensor, ".biases", DType::f32, tensor.columns / format.group),
             .groups = format};
   }
 
@@ -195,9 +241,13 @@ class FolderSource final : public WeightSource {
     return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
   }
 
-  bool is_for_images(const std::string& name) const {
-    return source_.is_text_half && (name.find("vision_tower.") != std::string::npos ||
-                                    name.find("multi_modal_projector.") != std::string::npos);
+  static bool is_draft_layer(const std::string& name) {
+    return name.starts_with("mtp.") || name.find(".mtp.") != std::string::npos;
+  }
+
+  bool is_left_out(const std::string& name) const {
+    return (source_.is_text_half && is_for_other_senses(name)) || is_draft_layer(name) ||
+           unused_.contains(name.substr(0, name.rfind('.')));
   }
 
   bool is_tied_copy(const std::string& name) const {
@@ -227,6 +277,11 @@ class FolderSource final : public WeightSource {
   std::string embedding_, head_{Architecture::head_name};
   std::string first_vector_;  // It shows the type of a quantized model's floats.
   bool head_is_embedding_ = false;
+  bool has_mlx_filters_ = false;  // MLX's converter turns them, and then adds the 1 to each gain too.
+  std::set<std::string> unused_;  // layers
+  // What the tensor that is being read lies in.
+  std::vector<std::span<const std::byte>> in_use_;
+  std::vector<std::vector<std::byte>> joined_;
 };
 
 }  // namespace quern::detail

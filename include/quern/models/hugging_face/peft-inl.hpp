@@ -21,14 +21,23 @@ QUERN_INLINE PeftSettings::PeftSettings(const std::filesystem::path& path)
   if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal")
     refuse_setting(root["init_lora_weights"]);
   // These change what PEFT computes. It passes over keys that it does not know, which other trainers add.
-  for (const char* key : {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters",
-                          "layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config",
-                          "monteclora_config", "megatron_config"}) {
+  for (const char* key :
+       {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication",
+        "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config", "megatron_config"}) {
     if (!root[key].json().empty() && root[key].json() != false) refuse_setting(root[key]);
   }
 }
 
+QUERN_INLINE bool PeftSettings::targets_parameter(const std::string& layer) const {
+  bool named = false;
+  JsonField(json_, file_)["target_parameters"].for_each([&](const JsonField& name) {
+    named = named || names_layer(name.text(), layer) || names_layer(name.text(), layer + ".weight");
+  });
+  return named;
+}
+
 QUERN_INLINE void PeftSettings::require_targeted(const std::string& layer) const {
+  if (targets_parameter(layer)) return;
   const JsonField root(json_, file_), targets = root["target_modules"], excluded = root["exclude_modules"];
   const auto names_it = [&](const JsonField& list) {
     bool named = false;
@@ -87,14 +96,25 @@ QUERN_INLINE JsonField PeftSettings::setting_for(const std::string& layer, const
   if (patterns.is_null()) return root[usual];
   std::string match;
   for (const auto& [key, value] : patterns.object().items()) {
-    if (key.find_first_of("^$*+?()[]{}|\\") != std::string::npos)
+    // PEFT itself writes this form, for the experts' projections.
+    const std::string end = key.starts_with(R"(.*\.)") ? key.substr(4) : key;
+    if (end.find_first_of("^$*+?()[]{}|\\") != std::string::npos)
       patterns[key].refuse("is a regular expression, which quern does not read");
-    if (!names_layer(key, layer)) continue;
+    if (!names_layer(end, layer) && !names_layer(end, layer + ".weight")) continue;
     if (!match.empty() && patterns[match].json() != value)
       patterns.refuse("has both ", match, " and ", key, " for ", layer);
     match = key;
   }
   return match.empty() ? root[usual] : patterns[match];
+}
+
+QUERN_INLINE std::string down_stack_beside(const std::string& layer) {
+  return layer.substr(0, layer.rfind('.')) + ".down_proj";
+}
+
+QUERN_INLINE std::string peft_name_of_stack(const std::string& layer, bool adapts_down) {
+  const std::string experts = layer.substr(0, layer.rfind('.'));
+  return adapts_down && layer != down_stack_beside(layer) ? experts + ".base_layer" : experts;
 }
 
 QUERN_INLINE Json peft_alpha(double scale, Index rank) {

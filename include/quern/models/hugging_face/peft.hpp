@@ -1,8 +1,10 @@
 // LoRA adapters as PEFT's folders: adapter_config.json and adapter_model.safetensors.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
+#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
@@ -32,6 +34,9 @@ class PeftSettings {
   /// PEFT would leave out the tensors of a layer that the settings do not choose.
   void require_targeted(const std::string& layer) const;
 
+  /// Whether `target_parameters` has this layer, as it must have a stack of experts.
+  bool targets_parameter(const std::string& layer) const;
+
   Index rank(const std::string& layer) const;
   double scale(const std::string& layer) const;
 
@@ -48,6 +53,11 @@ class PeftSettings {
 
 /// A whole number where it is one, as readers expect.
 Json peft_alpha(double scale, Index rank);
+
+/// PEFT wraps the experts' module once for each stack that it adapts: first the gate and up, and then the down.
+std::string peft_name_of_stack(const std::string& layer, bool adapts_down);
+/// The down projection of the experts that this stack belongs to.
+std::string down_stack_beside(const std::string& layer);
 
 }  // namespace detail
 
@@ -68,16 +78,24 @@ void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder
               {"fan_in_fan_out", adapter.updates.rbegin()->first.starts_with("transformer.h.")}};
   SafetensorsWriter weights;
   for (const auto& [layer, update] : adapter.updates) {
-    config["target_modules"].push_back(layer);
+    const bool is_stack = update.groups > 1;
+    config[is_stack ? "target_parameters" : "target_modules"].push_back(layer);
+    if (is_stack) config["lora_dropout"] = 0;  // PEFT refuses any for these.
     if (update.rank() != first.rank() || update.scale != first.scale) {
       config["rank_pattern"][layer] = update.rank();
       config["alpha_pattern"][layer] = detail::peft_alpha(update.scale, update.rank());
     }
     const Op<B> op(update.down.backend());
-    const std::string name = std::string(detail::peft_prefix) + layer;
+    const std::string name =
+        std::string(detail::peft_prefix) +
+        (is_stack ? detail::peft_name_of_stack(layer, adapter.updates.contains(detail::down_stack_beside(layer)))
+                  : layer);
+    // PEFT has the experts along the last axis of B.
+    const Tensor<B> up = op.transpose(op.reshape(op.cast(update.up.master(), DType::f32), {update.groups, -1}));
     detail::add_tensor(weights, name + ".lora_A.weight", op.cast(update.down.master(), DType::f32));
-    detail::add_tensor(weights, name + ".lora_B.weight", op.cast(update.up.master(), DType::f32));
+    detail::add_tensor(weights, name + ".lora_B.weight", op.reshape(up, {-1, update.groups * update.rank()}));
   }
+  config.emplace("target_modules", Json::array());
   for (const auto& [layer, trained] : adapter.rows) {
     config["trainable_token_indices"][layer] = trained.ids;
     const Tensor<B> rows = Op<B>(trained.rows.backend()).cast(trained.rows.master(), DType::f32);
@@ -117,19 +135,28 @@ template <Backend B>
     return detail::upload_stored(op, stored);
   };
 
+  const auto tensor_name = [&](const WeightMatrix<B>& matrix, const std::string& layer) {
+    const bool adapts_down = settings.targets_parameter(detail::down_stack_beside(layer));
+    return std::string(detail::peft_prefix) +
+           (matrix.groups() > 1 ? detail::peft_name_of_stack(layer, adapts_down) : layer);
+  };
   const auto stored_name = [&](const WeightMatrix<B>& matrix, const char* suffix) {
     const auto [newer, older] = detail::multimodal_names(matrix.name());
     for (const std::string& layer : {matrix.name(), newer, older}) {
-      if (file.contains(detail::message(detail::peft_prefix, layer, suffix))) return layer;
+      if (matrix.groups() > 1 && !settings.targets_parameter(layer)) continue;
+      if (file.contains(tensor_name(matrix, layer) + suffix)) return layer;
     }
     return std::string();
   };
 
   Adapter<B> adapter;
+  const auto first_embedding = std::ranges::find_if(model.matrices(), [](const WeightMatrix<B>& matrix) {
+    return matrix.has_a_row_for_each_id() && matrix.role() == Role::embedding;
+  });
   for (const WeightMatrix<B>& matrix : model.matrices()) {
     const std::string layer = matrix.has_a_row_for_each_id() ? stored_name(matrix, detail::trained_rows_suffix) : "";
-    const std::vector<TokenId> ids = settings.trained_ids(
-        layer.empty() ? matrix.name() : layer, matrix.has_a_row_for_each_id() && matrix.role() == Role::embedding);
+    const std::vector<TokenId> ids =
+        settings.trained_ids(layer.empty() ? matrix.name() : layer, &matrix == std::to_address(first_embedding));
     if (ids.empty()) continue;
     detail::check_trained_ids(ids, matrix);
     const std::string name = std::string(detail::peft_prefix) + (layer.empty() ? matrix.name() : layer);
@@ -154,13 +181,14 @@ template <Backend B>
   for (const WeightMatrix<B>& matrix : model.matrices()) {
     const std::string layer = stored_name(matrix, ".lora_A.weight");
     if (matrix.role() == Role::embedding || layer.empty()) continue;
-    const std::string name = std::string(detail::peft_prefix) + layer;
+    const std::string name = tensor_name(matrix, layer);
     settings.require_targeted(layer);
-    const Index rank = settings.rank(layer);
-    const Tensor<B> down = take(name + ".lora_A.weight", {rank, matrix.shape()[1]});
-    const Tensor<B> up = take(name + ".lora_B.weight", {matrix.shape()[0], rank});
+    const Index rank = settings.rank(layer), groups = matrix.groups();
+    const Tensor<B> down = take(name + ".lora_A.weight", {groups * rank, matrix.shape()[1]});
+    const Tensor<B> stored_up = take(name + ".lora_B.weight", {matrix.shape()[0] / groups, groups * rank});
+    const Tensor<B> up = op.reshape(op.transpose(op.reshape(stored_up, {-1, groups})), {matrix.shape()[0], rank});
     adapter.updates.emplace(matrix.name(),
-                            detail::low_rank_update(matrix.name(), down, up, settings.scale(layer), model.precision()));
+                            detail::low_rank_update(matrix, down, up, settings.scale(layer), model.precision()));
     // PEFT stores an adapted head's base weights too. They are harmless as long as they are the model's.
     if (!file.contains(name + ".base_layer.weight") || !matrix.parameter()) continue;
     const Tensor<B>& ours = matrix.parameter()->master();
@@ -169,10 +197,7 @@ template <Backend B>
                     ": it was made for other weights in ", layer);
   }
   for (const std::string& name : file.names()) {
-    // The layers that see images play no part in text.
-    const bool is_for_images =
-        name.find(".vision_tower.") != std::string::npos || name.find(".multi_modal_projector.") != std::string::npos;
-    detail::require(taken.contains(name) || is_for_images, file.path().string(), ": tensor ", name,
+    detail::require(taken.contains(name) || detail::is_for_other_senses(name), file.path().string(), ": tensor ", name,
                     " is not LoRA for a linear layer of this model");
   }
   file.require_unchanged();

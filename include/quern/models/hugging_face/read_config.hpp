@@ -18,7 +18,8 @@ inline Json text_half_of(const JsonField& root) {
   Json text = root["text_config"].or_empty().object();
   text.emplace("model_type", info_of(*usual).multimodal_text_type);
   text["tie_word_embeddings"] = root["tie_word_embeddings"].flag_or(true);
-  text.erase("final_logit_softcapping");  // The whole model has a head of its own, with no cap.
+  // The whole model has a head of its own, which may have no cap.
+  if (!info_of(*usual).multimodal_keeps_cap) text.erase("final_logit_softcapping");
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "quantization", "quantization_config"}) {
     if (!root[key].is_null()) text[key] = root[key].json();
   }
@@ -31,7 +32,7 @@ inline DecoderConfig read_hugging_face_config(const JsonField& root) {
   const std::optional<ModelFamily> family = find_family_if(
       [&](ModelFamily each) { return !type.empty() && std::ranges::count(info_of(each).types, type) > 0; });
   if (!family) root["model_type"].refuse("is \"", type, "\", but quern reads the families ", listed_families());
-  require_setting(root["per_layer_config"], nullptr);
+  if (!info_of(*family).has(Has::per_layer_config)) require_setting(root["per_layer_config"], nullptr);
   require_setting(root["is_causal"], true);
   DecoderConfig config;
   visit_family(*family, [&](auto definition) { config = definition.read(root); });

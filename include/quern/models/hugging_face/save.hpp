@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -37,27 +38,37 @@ class WeightSaver {
   WeightSaver(B& backend, DType dtype, Index shard_bytes, TensorSpelling spelling)
       : op_(backend), dtype_(dtype), spelling_(std::move(spelling)), files_(shard_bytes) {}
 
-  void add_floats(const TensorSpec& tensor, std::function<Tensor<B>()> weights) {
-    const bool flip = spelling_.transposes(tensor);
-    const Shape shape = flip ? Shape{tensor.columns, tensor.rows} : tensor.shape();
-    add(tensor.name, dtype_, shape, [this, name = tensor.name, flip, get = std::move(weights)] {
-      const Tensor<B> exact = get();
-      const Tensor<B> rounded = exact.dtype() == dtype_ ? exact : op_.cast(exact, dtype_);
-      const bool overflows = dtype_ == DType::f16 && std::isinf(op_.max(op_.abs(rounded)).item());
+  void add_floats(const TensorSpec& tensor, const std::function<Tensor<B>()>& weights) {
+    const DType dtype = tensor.is_wide ? DType::f32 : dtype_;
+    const auto rounded = [this, name = tensor.name, dtype, weights] {
+      const Tensor<B> exact = weights();
+      Tensor<B> result = exact.dtype() == dtype ? exact : op_.cast(exact, dtype);
+      const bool overflows = dtype == DType::f16 && std::isinf(op_.max(op_.abs(result)).item());
       require(!overflows, name, " has a weight too large for f16; save the model as bf16 or f32");
-      return flip ? op_.transpose(rounded) : rounded;
-    });
+      return result;
+    };
+    if (tensor.groups > 1) {
+      const ExpertsLayout layout = usual_layout(tensor);
+      add_parts(tensor, layout, suffix_of_floats(tensor, layout), dtype, tensor.columns,
+                [this, name = tensor.name, rounded] { return recent(name, rounded); });
+    } else if (spelling_.transposes(tensor)) {
+      add(tensor.name, dtype, {tensor.columns, tensor.rows}, [this, rounded] { return op_.transpose(rounded()); });
+    } else {
+      add(tensor.name, dtype, tensor.is_filter() ? tensor.shape().inserting(1, 1) : tensor.shape(), rounded);
+    }
   }
 
-  void add_quantized(const std::string& layer, const QuantizedMatrix<B>& matrix) {
+  void add_quantized(const TensorSpec& tensor, const QuantizedMatrix<B>& matrix) {
+    constexpr ExpertsLayout layout = ExpertsLayout::mlx;
     const Tensor<B>& scales = matrix.scales;
-    add(layer + ".weight", DType::u32, matrix.codes.shape().with(1, matrix.codes.shape()[1] / 4),
-        [=] { return matrix.codes; });
-    add(layer + ".scales", scales.dtype(), scales.shape(), [=] { return matrix.scales; });
-    add(layer + ".biases", scales.dtype(), scales.shape(),
-        [=] { return matrix.offsets ? matrix.offsets : matrix.scales * -(1 << (matrix.bits - 1)); });
-    layouts_.emplace_back(spelling_.name(layer),
-                          Json{{"group_size", matrix.group}, {"bits", matrix.bits}, {"mode", "affine"}});
+    add_parts(tensor, layout, ".weight", DType::u32, matrix.codes.shape()[1] / 4, [=] { return matrix.codes; });
+    add_parts(tensor, layout, ".scales", scales.dtype(), scales.shape()[1], [=] { return matrix.scales; });
+    add_parts(tensor, layout, ".biases", scales.dtype(), scales.shape()[1],
+              [=] { return matrix.offsets ? matrix.offsets : matrix.scales * -(1 << (matrix.bits - 1)); });
+    for (const RowPart& part : folder_parts(tensor, layout)) {
+      layouts_.emplace_back(spelling_.name(part.name),
+                            Json{{"group_size", matrix.group}, {"bits", matrix.bits}, {"mode", "affine"}});
+    }
   }
 
   /// config.json's entry: the layout of a typical layer, and that of each which differs. It is null if there is none.
@@ -80,11 +91,29 @@ class WeightSaver {
     });
   }
 
+  void add_parts(const TensorSpec& tensor, ExpertsLayout layout, const char* suffix, DType dtype, Index columns,
+                 const std::function<Tensor<B>()>& whole) {
+    for (const RowPart& part : folder_parts(tensor, layout)) {
+      add(part.name + suffix, dtype, part.shape(columns), [this, part, whole, rows = tensor.rows / part.groups] {
+        return part.rows == rows ? whole()
+                                 : op_.slice(op_.reshape(whole(), {part.groups, rows, -1}), 1, part.first, part.rows);
+      });
+    }
+  }
+
+  /// The parts of a layer's two stacks of experts are written in turns, and each stack may be costly to make.
+  Tensor<B> recent(const std::string& name, const std::function<Tensor<B>()>& make) {
+    if (const auto found = recent_.find(name); found != recent_.end()) return found->second;
+    if (recent_.size() == 2) recent_.clear();
+    return recent_[name] = make();
+  }
+
   Op<B> op_;
   DType dtype_;
   TensorSpelling spelling_;
   WeightFilesWriter files_;
   std::vector<std::pair<std::string, Json>> layouts_;
+  std::map<std::string, Tensor<B>> recent_;
 };
 
 /// mlx-lm has defaults of its own, and passes over `rope_parameters` in silence, so every setting is spelled out for
@@ -119,9 +148,9 @@ void save_folder(const Decoder<B>& model, const std::filesystem::path& folder,
   tensors.insert(tensors.end(), vectors.begin(), vectors.end());
   for (const TensorSpec& tensor : tensors) {
     const auto codes =
-        quantize && tensor.columns > 0 ? quantize(*model.find_matrix(tensor.layer())) : QuantizedMatrix<B>();
+        quantize && tensor.is_matrix() ? quantize(*model.find_matrix(tensor.layer())) : QuantizedMatrix<B>();
     if (codes.codes) {
-      saver.add_quantized(tensor.layer(), codes);
+      saver.add_quantized(tensor, codes);
     } else {
       saver.add_floats(tensor, [&] { return dense_weights(model, tensor); });
     }

@@ -40,6 +40,13 @@ inline void require_setting(const JsonField& field, const Json& supported) {
   if (!field.is_null() && field.json() != supported) refuse_setting(field);
 }
 
+/// Null is none.
+inline std::vector<Index> layer_list(const JsonField& field) {
+  std::vector<Index> layers;
+  field.for_each([&](const JsonField& layer) { layers.push_back(layer.number()); });
+  return layers;
+}
+
 /// An id, a list of them, or null.
 inline std::vector<TokenId> token_ids(const JsonField& field) {
   if (field.json().is_number()) return {field.number()};

@@ -24,6 +24,8 @@ inline void mend_config(const DecoderConfig& config, Json& json) {
   if (json["model_type"] == own["model_type"] || !json.contains("architectures"))
     json["architectures"] = own["architectures"];
   json["vocab_size"] = config.vocab;
+  if (own.contains("vocab_size_per_layer_input")) json["vocab_size_per_layer_input"] = config.vocab;
+  if (json.contains("mtp_num_hidden_layers")) json["mtp_num_hidden_layers"] = 0;
   json["tie_word_embeddings"] = config.tie_embeddings;
   for (const char* key : {"auto_map", "transformers_weights", "output_attentions"}) json.erase(key);
 }

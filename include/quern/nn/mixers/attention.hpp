@@ -34,7 +34,8 @@ class SelfAttention : public detail::Mixer<B> {
   SelfAttention(ParameterFactory<B>& make, const std::string& name, const AttentionConfig& config)
       : SelfAttention(make, name, config.width, spec_of(config), config.cache_layer) {}
 
-  /// `cache_layer` is its place in the model's `cache_layers()`. The layout's angles must be those of `spec.rope`.
+  /// `cache_layer` is its place in the model's `cache_layers()`, or that of the layer whose keys it shares. The
+  /// layout's angles must be those of `spec.rope`.
   SelfAttention(ParameterFactory<B>& make, const std::string& name, Index width, const AttentionSpec& spec,
                 Index cache_layer)
       : spec_(spec),
@@ -42,8 +43,9 @@ class SelfAttention : public detail::Mixer<B> {
         inputs_(detail::make_linears(make, name, spec.inputs(width))),
         output_(make, name, spec.output(width)) {
     if (spec.query_key_norm == QueryKeyNorm::none) return;
-    query_norm_.emplace(make, name + ".q_norm", spec.norm_width(spec.heads), spec.norm);
-    key_norm_.emplace(make, name + ".k_norm", spec.norm_width(spec.kv_heads), spec.norm);
+    query_norm_.emplace(make, detail::dotted(name, spec.query_norm_name), spec.norm_width(spec.heads), spec.norm);
+    if (!spec.keys_from)
+      key_norm_.emplace(make, detail::dotted(name, spec.key_norm_name), spec.norm_width(spec.kv_heads), spec.norm);
   }
 
   CacheLayer cache_layer() const override { return spec_.state(); }
@@ -55,13 +57,21 @@ class SelfAttention : public detail::Mixer<B> {
   /// Attention without the output projection: each token's heads, side by side.
   Tensor<B> attend(const Tensor<B>& x, const SequenceLayout<B>& layout) const {
     const Op<B> op(x.backend());
-    const auto [queries, keys, values] = heads_of(x, layout);
-    const Tensor<B> mixed =
-        layout.cache != nullptr
-            ? layout.cache->attend(cache_layer_, queries, keys, values, spec_.scale)
-            : op.sliding_attention_batch(
-                  queries, keys, values,
-                  {.window = spec_.window, .positions = layout.document_positions, .scale = spec_.scale});
+    const auto [queries, keys, values, gates] = heads_of(x, layout);
+    Tensor<B> mixed;
+    if (layout.cache == nullptr) {
+      KeysAndValues<B> own{keys, values};
+      detail::require(keys || layout.shared != nullptr, "attention was given no keys and values to share");
+      if (!keys) own = *layout.shared;
+      if (keys && layout.shared != nullptr) *layout.shared = own;
+      mixed = op.sliding_attention_batch(
+          queries, own.keys, own.values,
+          {.window = spec_.window, .positions = layout.document_positions, .scale = spec_.scale});
+    } else {
+      if (keys) layout.cache->remember(cache_layer_, keys, values);
+      mixed = layout.cache->attend_to_held(cache_layer_, queries, spec_.scale);
+    }
+    if (gates) mixed = op.multiply(op.sigmoid(gates), std::move(mixed));
     return op.reshape(mixed, x.shape().with(-1, spec_.heads * spec_.head_size));
   }
 
@@ -75,13 +85,13 @@ class SelfAttention : public detail::Mixer<B> {
   void remember(const Tensor<B>& x, const SequenceLayout<B>& layout) const override {
     detail::require(layout.cache != nullptr, "attention has no cache to remember in");
     const Heads heads = heads_of(x, layout);
-    layout.cache->remember(cache_layer_, heads.keys, heads.values);
+    if (heads.keys) layout.cache->remember(cache_layer_, heads.keys, heads.values);
   }
 
  private:
   /// Each is [sequences, length, heads, size].
   struct Heads {
-    Tensor<B> queries, keys, values;
+    Tensor<B> queries{}, keys{}, values{}, gates{};
   };
 
   static AttentionSpec spec_of(const AttentionConfig& config) {
@@ -101,14 +111,25 @@ class SelfAttention : public detail::Mixer<B> {
   Heads heads_of(const Tensor<B>& x, const SequenceLayout<B>& layout) const {
     const Op<B> op(x.backend());
     const Index query_width = spec_.heads * spec_.head_size, key_width = spec_.kv_heads * spec_.head_size;
-    const Tensor<B> fused = inputs_.size() == 1 ? inputs_[0](x) : Tensor<B>();
+    const Tensor<B> fused = spec_.fused_name.empty() ? Tensor<B>() : inputs_[0](x);
     const auto project = [&](std::size_t input, Index first, Index width) {
       return fused ? op.slice(fused, -1, first, width) : inputs_[input](x);
     };
     const RopeAngles<B>& query_angles = layout.query_angles.cos ? layout.query_angles : layout.angles;
-    return {.queries = scoring_heads(project(0, 0, query_width), layout, query_norm_, query_angles),
-            .keys = scoring_heads(project(1, query_width, key_width), layout, key_norm_, layout.angles),
-            .values = split_heads(project(2, query_width + key_width, key_width), layout)};
+    Heads heads{.queries = project(0, 0, query_width)};
+    if (spec_.gated) {
+      const Shape both{layout.sequences, layout.length, spec_.heads, 2 * spec_.head_size};
+      const auto halves = op.split(op.reshape(heads.queries, both), 3, {spec_.head_size, spec_.head_size});
+      heads = {.queries = op.reshape(halves[0], x.shape().with(-1, query_width)), .gates = halves[1]};
+    }
+    heads.queries = scoring_heads(std::move(heads.queries), layout, query_norm_, query_angles);
+    if (spec_.keys_from) return heads;
+    Tensor<B> keys = project(1, query_width, key_width);
+    if (spec_.values_from_keys) heads.values = keys;
+    heads.keys = scoring_heads(std::move(keys), layout, key_norm_, layout.angles);
+    heads.values = split_heads(heads.values ? heads.values : project(2, query_width + key_width, key_width), layout);
+    if (spec_.normalizes_values) heads.values = op.rms_norm_batch(heads.values, {}, spec_.norm.eps);
+    return heads;
   }
 
   Tensor<B> split_heads(Tensor<B> rows, const SequenceLayout<B>& layout) const {
@@ -131,8 +152,8 @@ class SelfAttention : public detail::Mixer<B> {
     const Op<B> op(heads.backend());
     const Index size = spec_.rope ? spec_.rope->size : spec_.head_size;
     if (size == spec_.head_size) return op.rope(std::move(heads), angles);
-    return op.concat({op.rope(op.slice(heads, 3, 0, size), angles), op.slice(heads, 3, size, spec_.head_size - size)},
-                     3);
+    std::vector<Tensor<B>> parts = op.split(heads, 3, {size, spec_.head_size - size});
+    return op.concat({op.rope(std::move(parts[0]), angles), parts[1]}, 3);
   }
 
   AttentionSpec spec_;

@@ -5,6 +5,12 @@
 
 namespace quern {
 
+/// An attention layer's, as [sequences, length, heads, size].
+template <Backend B>
+struct KeysAndValues {
+  Tensor<B> keys{}, values{};
+};
+
 /// How rows of tokens make up sequences. One serves all the layers of a forward pass that share their angles.
 template <Backend B>
 struct SequenceLayout {
@@ -14,6 +20,9 @@ struct SequenceLayout {
   Tensor<B> document_positions{};        ///< i32 [sequences, length], if documents are packed
   const CachedPass<B>* cache = nullptr;  ///< if the sequences go on from a cache
   RopeAngles<B> query_angles{};          ///< if they differ from those of the keys
+  /// Without a cache: where attention finds the keys and values that it shares, or else leaves its own.
+  KeysAndValues<B>* shared = nullptr;
+  Tensor<B> counted{};  ///< f32 [tokens, 1], 0 for padding, if the load of the experts is wanted
 };
 
 namespace detail {
@@ -31,7 +40,7 @@ class Mixer {
   /// The output projection of what `mix` gave, plus an optional residual.
   virtual Tensor<B> output(const Tensor<B>& mixed, Tensor<B> residual) const = 0;
   /// Only adds the tokens to the layout's cache.
-  virtual void remember(const Tensor<B>& x, const SequenceLayout<B>& layout) const = 0;
+  virtual void remember(const Tensor<B>& x, const SequenceLayout<B>& layout) const { mix(x, layout); }
 };
 
 }  // namespace detail

@@ -292,6 +292,13 @@ class Op {
   /// Mixes each channel of x [batch, length, channels] with its past, by weights [channels, taps]. The last tap weighs
   /// the token itself, as in a depthwise Conv1d that is padded on the left.
   Tensor causal_convolution(const Tensor& x, const Tensor& weight, const ConvolutionOptions<B>& options = {}) const;
+  /// A recurrence that corrects a matrix of each head, so that it maps each token's key to its value, and reads it with
+  /// the query. kernel::GatedDeltaRule defines it. The result is [batch, length, heads * value size].
+  Tensor gated_delta_rule(const Tensor& qkv, const Tensor& log_decays, const Tensor& strengths,
+                          const DeltaRuleOptions<B>& options) const;
+  /// As `linear`, with a matrix for each group of rows. The i32 `sizes` [groups] count each group's consecutive rows of
+  /// x [rows, inputs], and the weights are stacked as [groups * outputs, inputs].
+  Tensor grouped_linear(const Tensor& x, const Tensor& weights, const Tensor& sizes, Tensor residual = {}) const;
 
   // Quantized weights.
 
@@ -306,6 +313,11 @@ class Op {
   /// As `quantized_matmul_batch`, for a matrix in GGUF's blocks.
   Tensor block_matmul(const Tensor& x, const BlockMatrix<B>& weights,
                       const QuantizedMatmulOptions<B>& options = {}) const;
+  /// As `grouped_linear`. QuantizedMatmulOptions explains `int8_activations`.
+  Tensor grouped_quantized_linear(const Tensor& x, const QuantizedMatrix<B>& weights, const Tensor& sizes,
+                                  bool int8_activations = false) const;
+  Tensor grouped_block_linear(const Tensor& x, const BlockMatrix<B>& weights, const Tensor& sizes,
+                              bool int8_activations = false) const;
 
   // Training in int8. The product and those of its gradients each round both factors, as kernel::Int8Factor describes,
   // which puts an error of about 1.5% on their results.
@@ -391,6 +403,7 @@ class Op {
                                      std::array<bool, 2> wanted) const;
   Tensor record_loss(std::string_view name, Tensor loss, const Tensor& rows, const Tensor& weight,
                      std::array<Tensor, 2> gradients) const;
+  Tensor grouped_encoded(const Tensor& x, const Tensor& sizes, const kernel::GroupedQuantizedMatmul& weights) const;
   Shape int8_weights_shape(std::string_view name, const Tensor& x, const Int8Weights<B>& weights) const;
   Tensor int8_product(const kernel::Int8Factor& left, const kernel::Int8Factor& right, const Shape& shape, DType dtype,
                       const Tensor& addend) const;

@@ -187,6 +187,18 @@ struct AttentionOptions {
   std::optional<double> scale{};
 };
 
+/// The queries and keys of gated_delta_rule, and where its states start. The first two must be given.
+template <Backend B>
+struct DeltaRuleOptions {
+  Index key_heads = 0, key_size = 0;
+  /// i32 [batch, length]: each token's position in its document. The state is zero before position 0.
+  Tensor<B> positions{};
+  /// f32 [slots, heads, key size, value size]: the states to go on from, which are advanced in place.
+  Tensor<B> states{};
+  /// Its slots pick the states; without them, sequence i has slot i.
+  SequenceLengths<B> lengths{};
+};
+
 /// Symmetric weights are scale * (code - 2^(bits - 1)); affine ones are scale * code + offset.
 enum class QuantizationScheme : std::uint8_t { symmetric, affine };
 

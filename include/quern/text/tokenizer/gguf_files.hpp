@@ -43,8 +43,8 @@ class GgufTokenizerReader {
   TokenizerFiles files() const {
     Json file{{"version", "1.0"}, {"model", {{"type", "BPE"}}}, {"added_tokens", Json::array()}};
     const JsonField model = key("model");
-    if (model.text() != "gpt2" && model.text() != "llama")
-      model.refuse("is ", model.json(), R"(, but quern reads "gpt2" and "llama")");
+    if (model.text() != "gpt2" && model.text() != "llama" && model.text() != "gemma4")
+      model.refuse("is ", model.json(), R"(, but quern reads "gpt2", "llama" and "gemma4")");
     const bool is_byte_level = model.text() == "gpt2";
     add_tokens(file);
     is_byte_level ? add_byte_level(file) : add_sentencepiece(file);
@@ -55,8 +55,8 @@ class GgufTokenizerReader {
   /// llama.cpp ends a reply at these, whichever ids the file names.
   std::vector<std::int32_t> end_of_turn_ids() const {
     std::vector<std::int32_t> ids;
-    for (const char* text :
-         {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}) {
+    for (const char* text : {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>",
+                             "<|endoftext|>", "<|end_of_text|>"}) {
       if (const auto found = ids_.find(text); found != ids_.end())
         ids.push_back(static_cast<std::int32_t>(found->second));
     }
@@ -158,14 +158,15 @@ class GgufTokenizerReader {
     };
     Json normalizers = Json::array({replacement(" ", space_mark)});
     Json decoders = Json::array({replacement(space_mark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
-    if (key("add_space_prefix").flag_or(true)) {
+    const bool lists_merges = key("model").text() == "gemma4";
+    if (!lists_merges && key("add_space_prefix").flag_or(true)) {
       normalizers.insert(normalizers.begin(), Json{{"type", "Prepend"}, {"prepend", space_mark}});
       decoders.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
     }
     file["normalizer"] = {{"type", "Sequence"}, {"normalizers", normalizers}};
     file["decoder"] = {{"type", "Sequence"}, {"decoders", decoders}};
     file["model"]["byte_fallback"] = true;
-    file["model"]["merges"] = merges_by_score();
+    file["model"]["merges"] = lists_merges ? key("merges").list() : merges_by_score();
   }
 
   /// The ids that go around a text.

@@ -30,13 +30,18 @@ template <bool PackedA>
   multiply_fixed_tile<tile_rows, tile_vectors>(rows, panel, tile_columns, depth, c);
 }
 
-/// Up to a tile's rows of A times B's panels. With `fetches_next`, each tile also asks for a share of A's next rows.
+/// Up to a tile's rows of A times B's panels. With `fetches_next`, each tile also asks for a share of A's next rows
+/// and, if it is too shallow to fetch its own addend in time, as a LoRA update is, for that of the tile below it.
 inline void multiply_strip(const MatrixView& a, const float* panels, Index rows, Index columns, Index depth,
                            const Destination& c, bool fetches_next) {
   const Index share = round_up(ceil_div(depth, std::max<Index>(ceil_div(columns, tile_columns), 1)), line_floats);
   for (Index column = 0, fetched = 0; column < columns; column += tile_columns) {
     for (const Index stop = std::min(fetched + share, depth); fetches_next && fetched < stop; fetched += line_floats) {
       for (Index row = 0; row < tile_rows; ++row) __builtin_prefetch(a.at(tile_rows + row, fetched), 0, 2);
+    }
+    if (fetches_next && depth < tile_rows * steps_per_row && c.addend != nullptr) {
+      for (Index row = tile_rows; row < 2 * tile_rows; ++row)
+        prefetch_run(c.addend + row * c.stride + column, tile_columns);
     }
     const float* panel = panels + column * depth;
     if (rows < tile_rows || columns - column < tile_columns) {

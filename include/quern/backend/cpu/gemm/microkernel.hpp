@@ -104,12 +104,13 @@ class Tile {
   Index a_step_, b_step_, along_ = 0;
 };
 
+/// A deep product fetches its destination as it goes, a row at a time: all at once would hold up the loads of B.
+inline constexpr Index steps_per_row = 24;
+
 template <int Rows, int Vectors>
 [[gnu::flatten]] void multiply_fixed_tile(const MatrixView& a, const float* b, Index b_stride, Index depth,
                                           const Destination& c) {
   Tile<Rows, Vectors> tile(a, b, b_stride);
-  // A deep product fetches its destination as it goes, a row at a time: all at once would hold up the loads of B.
-  constexpr Index steps_per_row = 24;
   if (depth >= Rows * steps_per_row) {
     for (int row = 0; row < Rows; ++row) {
       for (Index column = 0; column < Vectors * lanes; column += line_floats) {
