@@ -63,17 +63,18 @@ bool compare(Gpu& gpu, DType precision) {
   return agree && losses.back() < losses.front() - 1;  // Two models that learn nothing agree too.
 }
 
-/// Odd steps pack documents, if there are more than two.
-bool compare_family(Gpu& gpu, const quern::DecoderConfig& sizes, int count) {
+/// A hybrid's odd steps pack documents.
+bool compare_family(Gpu& gpu, const quern::DecoderConfig& sizes, bool is_hybrid) {
   const quern::Decoder<Gpu> model(sizes, {.seed = 1}, gpu);
   quern::Optimizer<quern::Muon, quern::AdamW, Gpu> optimizer(model.parameters());
   quern::test::CpuTwin twin(sizes, {.seed = 1}, {});
+  if (is_hybrid) twin.measure_conditioning();
   bool agree = true;
-  for (int step = 0; step < count; ++step) {
+  for (int step = 0; step < (is_hybrid ? steps : 2); ++step) {
     quern::Batch batch = batch_at(2 * step);
     batch.length = sizes.context;
     for (auto* ids : {&batch.inputs, &batch.labels}) ids->resize(rows * batch.length);
-    for (Index at = 0; count > 2 && step % 2 == 1 && at < rows * batch.length; ++at)
+    for (Index at = 0; is_hybrid && step % 2 == 1 && at < rows * batch.length; ++at)
       batch.positions.push_back(static_cast<std::int32_t>(at % batch.length % 7));
     const quern::test::StepErrors errors = twin.step(model, optimizer, batch);
     agree = agree && errors.within_bounds();
@@ -100,12 +101,12 @@ bool compare_families(Gpu& gpu) {
     } catch (const quern::InputError&) {
       sizes.window = 0;
     }
-    agree = compare_family(gpu, sizes, 2) && agree;
+    agree = compare_family(gpu, sizes, false) && agree;
   }
   for (quern::DecoderConfig sizes :
        quern::test::hybrid_families({.vocab = config.vocab, .width = 32, .heads = 2, .ffn = 32, .context = 12})) {
     if (sizes.experts.count > 0) sizes.experts.balancing = 0.1;
-    agree = compare_family(gpu, sizes, steps) && agree;
+    agree = compare_family(gpu, sizes, true) && agree;
   }
   return agree;
 }

@@ -195,9 +195,10 @@ TEST_CASE("Muon takes each expert by itself, and leaves one that got no token as
 }
 
 TEST_CASE("every step of a hybrid is the same program, and reads nothing back") {
-  for (const DecoderConfig& config : all()) {
+  for (DecoderConfig config : all()) {
+    if (config.experts.count > 0) config.experts.balancing = 0.5;
     Recorder backend;
-    const Decoder<Recorder> model(config.usual(), {.precision = DType::bf16}, backend);
+    const Decoder<Recorder> model(config, {.precision = DType::bf16}, backend);
     Optimizer<Muon, AdamW, Recorder> optimizer(model.parameters());
     backend.steps.clear();
     for (int step = 0; step < 3; ++step) {
@@ -242,6 +243,16 @@ TEST_CASE("a hybrid's gradients and steps are the same on any number of threads 
     plain.step();
     for (const Values& weights : ranked) CHECK(weights == all_weights(alone.parameters()));
   }
+}
+
+TEST_CASE("the usual targets of LoRA choose experts that replace a feed-forward layer, and not those beside one") {
+  const auto adapted_stacks = [](const DecoderConfig& config, const std::vector<std::string>& targets) {
+    const Adapter<Cpu> adapter = Decoder<Cpu>(config).add_adapter({.targets = targets});
+    return std::ranges::count_if(adapter.updates, [](const auto& entry) { return entry.second.groups > 1; });
+  };
+  CHECK(adapted_stacks(with_experts(), {"gate_proj", "up_proj", "down_proj"}) == 2 * 2);
+  CHECK(adapted_stacks(all()[3], {"gate_proj", "up_proj", "down_proj"}) == 0);
+  CHECK(adapted_stacks(all()[3], {"experts.down_proj"}) == 4);
 }
 
 TEST_CASE("sizes that a hybrid cannot have are refused") {

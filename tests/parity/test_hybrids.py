@@ -139,6 +139,10 @@ def test_the_text_half_and_its_adapter(bin_dir, tmp_path, name):
     targets = r".*language_model.*\.(q_proj|out_proj|down_proj)"
     adapted = scrambled(get_peft_model(model, LoraConfig(r=2, target_modules=targets)))
     adapted.save_pretrained(tmp_path / "adapter")
+    if name == "gemma4":  # Older versions of transformers had that layer too.
+        update = {"base_model.model." + UNUSED[name].replace("weight", "lora_A.weight"): torch.ones(2, 3)}
+        factors = tmp_path / "adapter/adapter_model.safetensors"
+        save_file(load_file(factors) | update, factors)
     command = [bin_dir / "quern", "convert", "--model", "model", "--merge", "adapter", "--out", "merged"]
     warnings = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stderr
     assert "text only" in warnings and ("multi-token prediction" in warnings) == (name == "qwen3_5")
@@ -148,7 +152,8 @@ def test_the_text_half_and_its_adapter(bin_dir, tmp_path, name):
 
     save_file({"inputs": ids.int(), "labels": ids.int()}, tmp_path / "in", {"adapter": "adapter", "saved": "saved"})
     subprocess.run([bin_dir / "training_driver", "model", "in", "out", "model"], cwd=tmp_path, check=True)
-    base = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "model")
+    loader = hf.AutoModelForImageTextToText if name == "lfm2" else hf.AutoModelForCausalLM  # which lacks LFM2-VL
+    base = loader.from_pretrained(tmp_path / "model")
     assert torch.equal(PeftModel.from_pretrained(base, tmp_path / "saved/adapter")(input_ids=ids).logits, theirs)
 
 
@@ -159,7 +164,8 @@ def test_mlx_both_ways(convert, tmp_path, name):
     quantized = convert(tmp_path / "model", "quantized", "q8", "--group", 32)
     assert_same_logits(logits_of(load(convert(quantized, "floats", "", "--dtype", "f32"))), mlx_logits(quantized))
 
-    model, settings = load_model(convert(quantized, "spelled", "", "--dtype", "f32"))
+    their_type = {"model_type": json.loads((quantized / "config.json").read_text())["model_type"]}
+    model, settings = load_model(convert(quantized, "spelled", "", "--dtype", "f32"), model_config=their_type)
     model, settings = quantize_model(model, settings, 32, 4)
     (tmp_path / "mlx").mkdir()
     mx.save_safetensors(str(tmp_path / "mlx/model.safetensors"), dict(tree_flatten(model.parameters())))
@@ -176,7 +182,7 @@ def rewrite(path, target, change_tensors=lambda tensors: None, **keys):
         if not name.startswith("GGUF.") and name != "general.architecture" and name not in keys:
             writer.add_key_value(name, field.contents(), *field.types)
     for name, value in keys.items():
-        kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(name, value, kind)
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
     change_tensors(tensors)
@@ -237,7 +243,7 @@ def test_the_tokenizer_of_gemma_4_in_gguf(convert, encode, tmp_path):
     saved(hf.LlamaConfig(**test_convert.SIZES | {"vocab_size": len(peer)}), tmp_path / "model")
     peer.save_pretrained(tmp_path / "model")
     merges = [" ".join(pair) for pair in json.loads(peer.backend_tokenizer.to_str())["model"]["merges"]]
-    keys = {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": merges}
+    keys = {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": merges, "tokenizer.ggml.add_bos_token": False}
     path = rewrite(convert(tmp_path / "model", "ours.gguf"), tmp_path / "new.gguf", **keys)
     assert [result["processed"] for result in encode(path, TEXTS)] == peer(TEXTS).input_ids
     assert Llama(path).tokenize(TEXTS[1]) == peer(TEXTS[1]).input_ids

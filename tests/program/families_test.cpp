@@ -72,7 +72,7 @@ TEST_CASE("each hybrid resumes exactly, goes to GGUF, and is fine-tuned from the
     CHECK((here.weights("again") == here.weights("run")));
     CHECK(here.metrics("run").back().contains("terms") == (family.find("experts") != std::string::npos));
     here.succeeds("convert --model run/model --quantize q8 --out m.gguf");
-    CHECK(here.learns("--model m.gguf --lora-rank 4 --pack --seq 64", "tuned"));
+    CHECK(here.learns("--model m.gguf --lora-rank 4 --pack", "tuned"));
     here.succeeds("generate --prompt a --max-tokens 3 --model m.gguf --adapter tuned/adapter");
     CHECK(here.learns("--model run/model --precision bf16 --recompute", "full"));
   }

@@ -47,6 +47,10 @@ class CpuTwin {
         same_gradients_(config, options, cpu_),
         optimizer_(same_gradients_.parameters(), optimizer_options) {}
 
+  /// For f32 models in which terms cancel, so that a gradient magnifies roundings more than `gradient_bound` assumes. A
+  /// norm of the delta rule's nearly empty state does, and so do the few gains that come before a norm.
+  void measure_conditioning() { measures_conditioning_ = true; }
+
   /// Has the other model take a step, and compares it.
   template <Backend B>
   StepErrors step(const Decoder<B>& model, Optimizer<Muon, AdamW, B>& optimizer, const Batch& batch) {
@@ -57,6 +61,9 @@ class CpuTwin {
       probes[i].clear_gradient();
     }
     same_weights_.loss(batch).backward();
+    const Index tokens = batch.rows * batch.length;
+    const std::vector<double> magnified =
+        measures_conditioning_ ? magnification(batch) : std::vector<double>(actual.size());
     same_gradients_.loss(batch).backward();  // for the loss and the count of tokens; its gradients are replaced
 
     // The gradients are read after the step, so that a tracing backend runs all of it as one program.
@@ -65,11 +72,14 @@ class CpuTwin {
     std::ranges::transform(actual, gradients.begin(), &Parameter<B>::gradient);
     StepErrors errors{.device_loss = optimizer.step().loss.item()};
 
-    const double bound = gradient_bound(actual[0].value().dtype(), layers_, batch.rows * batch.length);
+    const double bound = gradient_bound(actual[0].value().dtype(), layers_, tokens);
     for (std::size_t i = 0; i < actual.size(); ++i) {
       if (actual[i].frozen()) continue;
       const Tensor<Cpu> gradient = to_cpu(gradients[i]);
-      keep_worst(errors.gradients, relative_distance(gradient.to_vector(), probes[i].gradient().to_vector()) / bound);
+      // As in gradient_bound: forward and backward on two backends, and a sum's roundings in each result.
+      const double measured = magnified[i] * std::sqrt(2.0 * 2 * static_cast<double>(tokens)) * 0x1p-24;
+      keep_worst(errors.gradients,
+                 relative_distance(gradient.to_vector(), probes[i].gradient().to_vector()) / std::max(bound, measured));
       followers[i].set_gradient(gradient);
     }
 
@@ -91,6 +101,30 @@ class CpuTwin {
   template <Backend B>
   Tensor<Cpu> to_cpu(const Tensor<B>& tensor) {
     return Op<Cpu>(cpu_).upload(tensor.to_vector(), tensor.shape());
+  }
+
+  /// Each gradient's relative change, for a random relative change of every weight, and so of every forward result.
+  std::vector<double> magnification(const Batch& batch) {
+    constexpr double change = 0x1p-17;  // far above rounding, and seldom enough to pick another expert
+    constexpr int trials = 4;
+    const Op<Cpu> op(cpu_);
+    const std::vector<Parameter<Cpu>>& exact = same_weights_.parameters();
+    const Decoder<Cpu> nudged(same_weights_.config(), {}, cpu_);
+    std::vector<double> factors(exact.size());
+    for (int trial = 0; trial < trials; ++trial) {
+      for (std::size_t i = 0; i < exact.size(); ++i) {
+        nudged.parameters()[i].assign(exact[i].master() * (op.random_normal(exact[i].shape()) * change + 1));
+        nudged.parameters()[i].clear_gradient();
+      }
+      nudged.loss(batch).backward();
+      for (std::size_t i = 0; i < exact.size(); ++i) {
+        if (exact[i].frozen()) continue;
+        const double moved =
+            relative_distance(nudged.parameters()[i].gradient().to_vector(), exact[i].gradient().to_vector());
+        factors[i] = std::hypot(factors[i], moved / change / std::sqrt(trials));
+      }
+    }
+    return factors;
   }
 
   /// NaN is worse than any number.
@@ -133,6 +167,7 @@ class CpuTwin {
   Decoder<Cpu> same_gradients_;  // keeps its own weights, and updates them with the other model's gradients
   Optimizer<Muon, AdamW, Cpu> optimizer_;
   double first_loss_ = 0;
+  bool measures_conditioning_ = false;
 };
 
 }  // namespace quern::test

@@ -131,6 +131,7 @@ TEST_CASE("ten steps of each hybrid match the Cpu backend, and so does its greed
   const Decoder<Tpu> model(sizes, {.seed = 1}, tpu);
   Optimizer<Muon, AdamW, Tpu> optimizer(model.parameters(), scheduled);
   CpuTwin twin(sizes, {.seed = 1}, scheduled);
+  twin.measure_conditioning();
   for (int step = 0; step < 10; ++step) {
     const StepErrors errors = twin.step(model, optimizer, batch_at(step));
     CAPTURE(name_of(sizes.family), step, errors.loss, errors.gradients, errors.adamw_weights);

@@ -30,7 +30,6 @@ QUERN_INSTANCE void save_pretrained(const Decoder<Cpu>&, const std::filesystem::
                                     const SaveOptions&);
 QUERN_INSTANCE Decoder<Cpu> load_from_source(const ModelSource&, const LoadOptions&, Cpu&);
 QUERN_INSTANCE void save_pretrained(const Decoder<Cpu>&, const std::filesystem::path&, const std::optional<Tokenizer>&);
-QUERN_INSTANCE Adapter<Cpu> load_adapter(const Module<Cpu>&, const std::filesystem::path&);
 QUERN_INSTANCE void save_adapter(const Adapter<Cpu>&, const std::filesystem::path&, const std::string&);
 QUERN_INSTANCE void save_gguf(const Decoder<Cpu>&, const std::filesystem::path&, const std::optional<Tokenizer>&,
                               const GgufOptions&);
@@ -38,6 +37,8 @@ QUERN_INSTANCE ConvertResult convert(const ConvertOptions&, Cpu&);
 
 namespace detail {
 
+QUERN_INSTANCE Adapter<Cpu> read_adapter(const Module<Cpu>&, const std::filesystem::path&,
+                                         const std::vector<TensorSpec>&);
 QUERN_INSTANCE class Group<Cpu, Muon>;
 QUERN_INSTANCE class Group<Cpu, AdamW>;
 QUERN_INSTANCE StepSums<Cpu> sum_step(const Op<Cpu>&, const std::vector<Parameter<Cpu>>&,

@@ -133,6 +133,7 @@ struct Architecture {
   std::string_view gguf_final_norm = "output_norm", gguf_feed_forward_norm = "ffn_norm";
   bool stores_experts_apart = true;
   std::string_view mlx_experts_name = "mlp.switch_mlp";
+  std::string_view mlx_outer_prefix{};  ///< before every name, if MLX has the family only inside one that sees images
 
   std::string layer_name(Index layer) const;
   /// Whether a later layer uses this one's keys and values.

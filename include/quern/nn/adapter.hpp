@@ -48,10 +48,12 @@ inline bool names_layer(std::string_view end, std::string_view name) {
   return name.ends_with(end) && (name.size() == end.size() || name[name.size() - end.size() - 1] == '.');
 }
 
-/// Whether a target of LoraOptions chooses this layer. As in PEFT, either half of the experts' projection does.
+/// Whether a target of LoraOptions chooses this layer. As in PEFT, the usual names of a feed-forward layer's
+/// projections choose experts that take the place of its `mlp`, and not those beside it.
 inline bool targets_layer(std::string_view target, std::string_view layer, Index groups) {
-  const bool names_half = groups > 1 && (target == "gate_proj" || target == "up_proj");
-  return names_layer(names_half ? "gate_up_proj" : target, layer);
+  const bool names_half = target == "gate_proj" || target == "up_proj";
+  if (groups == 1 || (!names_half && target != "down_proj")) return names_layer(target, layer);
+  return layer.find(".mlp.") != std::string_view::npos && names_layer(names_half ? "gate_up_proj" : target, layer);
 }
 
 /// Its parameters have PEFT's names.

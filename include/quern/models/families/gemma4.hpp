@@ -39,13 +39,20 @@ struct FamilyAt<17> : FamilyDefaults {
       .gguf = {.architecture = "gemma4", .window_period = 6, .sizes_vary = true, .lists_windows = true},
       .multimodal_keeps_cap = true};
 
-  /// The layer whose keys and values this one uses: the last of its kind that has its own.
-  static std::optional<Index> lender_of(const DecoderConfig& config, Index layer) {
-    Index lender = config.layers - size_of(config, "num_kv_shared_layers") - 1;
-    if (layer <= lender) return std::nullopt;
-    while (lender >= 0 && config.window_of(lender) != config.window_of(layer)) --lender;
-    info.refuse(lender < 0, "a layer that shares keys and values with no earlier layer of its kind");
-    return lender;
+  /// For each layer, the one whose keys and values it uses, if any: the last of its kind that has its own.
+  static std::vector<std::optional<Index>> lenders(const DecoderConfig& config) {
+    std::vector<std::optional<Index>> all(config.layers);
+    std::optional<Index> last_windowed, last_full;
+    for (Index layer = 0; layer < config.layers; ++layer) {
+      std::optional<Index>& last = config.window_of(layer) > 0 ? last_windowed : last_full;
+      if (layer < config.layers - size_of(config, "num_kv_shared_layers")) {
+        last = layer;
+      } else {
+        info.refuse(!last, "a layer that shares keys and values with no earlier layer of its kind");
+        all[layer] = last;
+      }
+    }
+    return all;
   }
 
   static void complete(DecoderConfig& config) {
@@ -66,9 +73,7 @@ struct FamilyAt<17> : FamilyDefaults {
     info.refuse(!config.experts.normalizes, "experts whose weights are not normalized");
   }
 
-  static void check(const DecoderConfig& config) {
-    for (Index layer = 0; layer < config.layers; ++layer) lender_of(config, layer);
-  }
+  static void check(const DecoderConfig& config) { lenders(config); }
 
   static void make_usual(DecoderConfig& config) {
     config.rope_theta = 1e6;
@@ -84,7 +89,7 @@ struct FamilyAt<17> : FamilyDefaults {
     return static_cast<Index>(setting_of(config, "global_rotary_share") * setting_of(config, "global_head_dim") / 2);
   }
 
-  static void describe_attention(const DecoderConfig& config, Index layer, AttentionSpec& attention) {
+  static void describe_attention(const DecoderConfig& config, AttentionSpec& attention) {
     if (attention.window == 0) {
       attention.head_size = size_of(config, "global_head_dim");
       attention.kv_heads = size_of(config, "num_global_key_value_heads");
@@ -94,7 +99,6 @@ struct FamilyAt<17> : FamilyDefaults {
                         .scaling = config.rope_scaling,
                         .still_pairs = attention.head_size / 2 - turning_pairs(config)};
     }
-    attention.keys_from = lender_of(config, layer);
     attention.normalizes_values = true;
     attention.query_key_norm = QueryKeyNorm::each_head;
     // The scores have no scale, so a new model has the usual one in the gains.
@@ -110,8 +114,10 @@ struct FamilyAt<17> : FamilyDefaults {
     model.mlx_experts_name = "experts.switch_glu";
     if (const Index size = size_of(config, "hidden_size_per_layer_input"); size > 0)
       model.layer_embedding = {size, model.layers[0].feed_forward.activation, config.norm_eps};
+    const std::vector<std::optional<Index>> keys_from = lenders(config);
     for (Index number = 0; LayerSpec& layer : model.layers) {
-      describe_attention(config, number++, attention_of(layer));
+      describe_attention(config, attention_of(layer));
+      attention_of(layer).keys_from = keys_from[number++];
       layer.norms = {norm("input_layernorm"), norm("post_attention_layernorm"), norm("pre_feedforward_layernorm"),
                      norm("post_feedforward_layernorm")};
       layer.output_scale_name = "layer_scalar";
@@ -217,18 +223,15 @@ struct FamilyAt<17> : FamilyDefaults {
   /// llama.cpp takes the last layer with its own keys for a full one, and the one before it for a windowed one.
   static bool shares_as_in_gguf(const DecoderConfig& config) {
     const Index own = config.layers - size_of(config, "num_kv_shared_layers");
-    for (Index layer = own; layer < config.layers; ++layer) {
-      if (lender_of(config, layer) != own - (config.window_of(layer) > 0 ? 2 : 1)) return false;
-    }
-    return true;
+    return own == config.layers || (own >= 2 && config.window_of(own - 2) > 0 && config.window_of(own - 1) == 0);
   }
 
   static void write_gguf(const DecoderConfig& config, const GgufKeyWriter& keys) {
     keys.refuse(config.rope_scaling.has_value(), "RoPE scaling");
     keys.refuse(config.window == 0, "no window");
     keys.refuse(!shares_as_in_gguf(config), "this sharing of keys and values");
-    keys.refuse(config.layers - size_of(config, "num_kv_shared_layers") < 2,
-                "fewer than two layers of keys and values");
+    keys.refuse(config.layers < 2, "one layer");
+    keys.set_real("final_logit_softcapping", setting_of(config, "final_logit_softcapping"));  // Left out, it is 30.
     const Index size = size_of(config, "global_head_dim");
     for (const std::string key : {"attention.key_length", "attention.value_length", "rope.dimension_count"}) {
       keys.set_size(key, size);
@@ -276,9 +279,8 @@ struct FamilyAt<17> : FamilyDefaults {
     config.settings["attention_k_eq_v"] = has_values ? 0 : 1;
     config.settings["num_global_key_value_heads"] = static_cast<double>(keys.count_at("attention.head_count_kv", last));
     config.settings["use_double_wide_mlp"] = keys.count_at("feed_forward_length", last) != config.ffn ? 1 : 0;
-    require(config.window_of(last) == 0 && size_of(config, "num_kv_shared_layers") < config.layers &&
-                shares_as_in_gguf(config),
-            keys.file().name(), ": its windowed layers and its shared keys and values are not laid out as Gemma 4's");
+    require(config.window_of(last) == 0 && shares_as_in_gguf(config), keys.file().name(),
+            ": its windowed layers and its shared keys and values are not laid out as Gemma 4's");
   }
 };
 

@@ -66,8 +66,10 @@ struct FamilyInfo {
   bool gated = true;
   std::span<const FamilySetting> settings{};
   GgufDialect gguf{};
-  std::string_view recurrent_type{};  ///< what `layer_types` calls a recurrent layer
-  bool multimodal_keeps_cap = false;  ///< on the logits
+  std::string_view recurrent_type{};    ///< what `layer_types` calls a recurrent layer
+  bool multimodal_keeps_cap = false;    ///< on the logits
+  bool causal_lm_is_text_half = false;  ///< AutoModelForCausalLM loads only that half, so PEFT has its names.
+  std::string_view mlx_type{};  ///< the `model_type` of a quantized folder, if MLX knows only another of `types`
 
   constexpr bool has(unsigned option) const { return (options & option) != 0; }
   void refuse(bool used, const char* what) const { require(!used, "a ", name, " model cannot have ", what); }

@@ -15,9 +15,11 @@ inline std::vector<Index> every_nth_layer(Index layers, Index period) {
   return chosen;
 }
 
-inline std::vector<Index> all_layers_but(Index layers, const std::vector<Index>& others) {
+/// Numbers among `others` that are no layer's are passed over.
+inline std::vector<Index> all_layers_but(Index layers, std::vector<Index> others) {
+  std::ranges::sort(others);
   std::vector<Index> chosen = every_nth_layer(layers, 1);
-  for (const Index layer : others) std::erase(chosen, layer);
+  std::erase_if(chosen, [&](Index layer) { return std::ranges::binary_search(others, layer); });
   return chosen;
 }
 

@@ -85,10 +85,11 @@ struct FamilyAt<14> : FamilyDefaults {
     return config;
   }
 
-  static void write(const DecoderConfig& /*config*/, Json& json) {
+  static void write(const DecoderConfig& config, Json& json) {
     rename_key(json, "rms_norm_eps", "norm_eps");
     json.erase("hidden_act");
     json["block_auto_adjust_ff_dim"] = false;
+    json.update({{"block_dim", config.width}, {"block_multiple_of", 1}, {"block_ffn_dim_multiplier", 1.0}});  // for MLX
   }
 
   /// A convolution is a layer with no key heads.

@@ -19,13 +19,15 @@ struct FamilyAt<15> : FamilyDefaults {
       FamilySetting{"linear_num_value_heads", 32, "ssm.time_step_rank", false, SettingKind::size}};
   static constexpr FamilyInfo info{
       .name = "qwen3_5",
-      .types = {"qwen3_5_text"},
+      .types = {"qwen3_5_text", "qwen3_5"},
       .class_name = "Qwen3_5ForCausalLM",
       .options = Has::rope | Has::partial_rope | Has::attention_bias | Has::recurrent_layers,
       .multimodal_type = "qwen3_5",
       .settings = settings,
       .gguf = {.architecture = "qwen35"},
-      .recurrent_type = "linear_attention"};
+      .recurrent_type = "linear_attention",
+      .causal_lm_is_text_half = true,
+      .mlx_type = "qwen3_5"};
 
   /// By default a delta layer has the heads of an attention layer.
   static void complete(DecoderConfig& config) {
@@ -43,6 +45,7 @@ struct FamilyAt<15> : FamilyDefaults {
   static void describe(const DecoderConfig& config, Architecture& model) {
     const auto norm = [&](std::string_view name) { return NormSpec{name, NormKind::rms_plus_one, config.norm_eps}; };
     model.head.norm = norm("norm");
+    model.mlx_outer_prefix = "language_model.";
     model.gguf_feed_forward_norm = "post_attention_norm";
     for (LayerSpec& layer : model.layers) {
       layer.norms = {.before_mixer = norm("input_layernorm"), .before_feed_forward = norm("post_attention_layernorm")};
@@ -88,7 +91,20 @@ struct FamilyAt<15> : FamilyDefaults {
     return config;
   }
 
-  static void write(const DecoderConfig& /*config*/, Json& json) { json.emplace("partial_rotary_factor", 1.0); }
+  /// The period of its attention layers, if they have one. Readers that know only this key fail on other layouts.
+  static Index attention_period(const DecoderConfig& config) {
+    const std::vector<Index> attending = all_layers_but(config.layers, config.recurrent_layers);
+    return 1 + (attending.empty() ? config.layers : attending.front());
+  }
+
+  /// MLX reads only these keys for RoPE and the layers.
+  static void write(const DecoderConfig& config, Json& json) {
+    json.emplace("partial_rotary_factor", 1.0);
+    json.erase("rope_scaling");
+    json["rope_parameters"] = rope_parameters(config.rope_theta, config.rope_scaling);
+    json["rope_parameters"]["partial_rotary_factor"] = json["partial_rotary_factor"];
+    json["full_attention_interval"] = attention_period(config);
+  }
 
   static void write_gguf(const DecoderConfig& config, const GgufKeyWriter& keys) {
     const Index size = size_of(config, "linear_value_head_dim");
@@ -99,8 +115,7 @@ struct FamilyAt<15> : FamilyDefaults {
     std::vector<bool> recurrent(config.layers);
     for (const Index layer : config.recurrent_layers) recurrent[layer] = true;
     keys.set_list("attention.recurrent_layers", recurrent);
-    // Older versions of llama.cpp read only this.
-    keys.set_size("full_attention_interval", 1 + (std::ranges::find(recurrent, false) - recurrent.begin()));
+    keys.set_size("full_attention_interval", attention_period(config));
   }
 
   static void read_gguf(const GgufKeyReader& keys, DecoderConfig& config) {

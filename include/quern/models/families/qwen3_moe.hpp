@@ -1,7 +1,7 @@
 // Qwen3-MoE: Qwen3 with a mixture of experts in place of its feed-forward layers.
 #pragma once
 
-#include <algorithm>
+#include <vector>
 
 #include "quern/models/families/qwen3.hpp"
 
@@ -35,14 +35,17 @@ struct FamilyAt<16> : FamilyDefaults {
     read_windows(root, info,
                  root["use_sliding_window"].flag_or(false) ? nullable_size(root, "sliding_window", 4096) : 0, {},
                  config);
-    std::vector<Index> sparse = every_nth_layer(config.layers, size_or(root["decoder_sparse_step"], 1));
-    for (const Index layer : layer_list(root["mlp_only_layers"])) std::erase(sparse, layer);
+    std::vector<Index> dense =
+        all_layers_but(config.layers, every_nth_layer(config.layers, size_or(root["decoder_sparse_step"], 1)));
+    for (const Index layer : layer_list(root["mlp_only_layers"])) {
+      if (layer < config.layers) dense.push_back(layer);
+    }
     config.experts = {.count = size_or(root["num_local_experts"], size_or(root["num_experts"], 128)),
                       .per_token = size_or(root["num_experts_per_tok"], 8),
                       .ffn = size_or(root["moe_intermediate_size"], 768),
                       .normalizes = root["norm_topk_prob"].flag_or(false),
                       .balancing = real_or(root["router_aux_loss_coef"], 0.001),
-                      .dense_layers = all_layers_but(config.layers, sparse)};
+                      .dense_layers = dense};
     return config;
   }
 

@@ -160,9 +160,11 @@ class FolderSource final : public WeightSource {
     for (const TensorSpec& tensor : source_.config.architecture().unused_tensors())
       unused_.insert(spelling_.name(tensor.layer()));
     const auto filter = std::ranges::find_if(tensors, &TensorSpec::is_filter);
-    has_mlx_filters_ = filter != tensors.end() && filter->columns > 1 &&
-                       files_.file_of(spelling_.name(filter->name)).tensor(spelling_.name(filter->name)).shape ==
-                           filter->shape().inserting(2, 1);
+    if (filter != tensors.end() && filter->columns > 1) {
+      const std::string name = spelling_.name(filter->name);
+      has_mlx_filters_ =
+          files_.contains(name) && files_.file_of(name).tensor(name).shape == filter->shape().inserting(2, 1);
+    }
     // Some writers keep the head's copy of a tied matrix, and drop the embedding's.
     head_is_embedding_ = source_.config.tie_embeddings && !files_.contains(spelling_.name(embedding_ + ".weight")) &&
                          files_.contains(spelling_.name(head_ + ".weight"));

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "quern/core/compiled.hpp"
+#include "quern/models/families/lookup.hpp"
 #include "quern/models/hugging_face/peft.hpp"
 #include "quern/models/hugging_face/settings.hpp"
 
@@ -59,6 +60,10 @@ QUERN_INLINE void PeftSettings::require_targeted(const std::string& layer) const
 QUERN_INLINE std::array<std::string, 2> multimodal_names(const std::string& layer) {
   const bool is_head = !layer.starts_with("model.");
   return {is_head ? layer : "model.language_model." + layer.substr(layer.find('.') + 1), "language_model." + layer};
+}
+
+QUERN_INLINE bool has_multimodal_names(const ModelSource& base) {
+  return base.is_text_half && !info_of(base.config.family).causal_lm_is_text_half;
 }
 
 QUERN_INLINE std::vector<TokenId> PeftSettings::trained_ids(const std::string& layer, bool is_embedding) const {

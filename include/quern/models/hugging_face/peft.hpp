@@ -26,6 +26,9 @@ inline constexpr std::string_view peft_prefix = "base_model.model.";
 /// A layer's name in a model that also sees images, as transformers has it and as it had it before version 4.52.
 std::array<std::string, 2> multimodal_names(const std::string& layer);
 
+/// Whether PEFT has the first of those for the layers of this model.
+bool has_multimodal_names(const ModelSource& base);
+
 /// What adapter_config.json says of the arithmetic. The tensors say which layers are adapted.
 class PeftSettings {
  public:
@@ -105,43 +108,44 @@ void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder
   write_file(folder / "adapter_config.json", detail::print_json(config, 2) + "\n");
 }
 
-/// The same, for the model that `base` describes. If that also sees images, PEFT has other names for its layers.
+/// The same, for the model that `base` describes. If that also sees images, PEFT may have other names for its layers.
 template <Backend B>
 void save_adapter(const Adapter<B>& adapter, const std::filesystem::path& folder,
                   const std::same_as<ModelSource> auto& base) {
+  const bool renames = detail::has_multimodal_names(base);
   Adapter<B> renamed;
   for (const auto& [layer, update] : adapter.updates)
-    renamed.updates.emplace(base.is_text_half ? detail::multimodal_names(layer)[0] : layer, update);
+    renamed.updates.emplace(renames ? detail::multimodal_names(layer)[0] : layer, update);
   for (const auto& [layer, trained] : adapter.rows)
-    renamed.rows.emplace(base.is_text_half ? detail::multimodal_names(layer)[0] : layer, trained);
+    renamed.rows.emplace(renames ? detail::multimodal_names(layer)[0] : layer, trained);
   save_adapter(renamed, folder, base.folder.string());
 }
 
-/// Reads an adapter for this model, ready for `model.attach`. A variant of LoRA that is not implemented, or a tensor
-/// that does not fit or is not finite, is refused by name.
+namespace detail {
+
+/// Updates of the `unused` tensors have no effect, and are passed over.
 template <Backend B>
-[[nodiscard]] Adapter<B> load_adapter(const Module<B>& model, const std::filesystem::path& folder) {
-  detail::require(detail::is_folder(folder), folder.string(),
-                  " is not a folder; an adapter is a folder with an adapter_config.json");
-  detail::require(detail::path_exists(folder / "adapter_config.json") || !detail::is_folder(folder / "adapter"),
-                  folder.string(), " holds a training run; its adapter is ", (folder / "adapter").string());
-  const detail::PeftSettings settings(folder / "adapter_config.json");
+Adapter<B> read_adapter(const Module<B>& model, const std::filesystem::path& folder,
+                        const std::vector<TensorSpec>& unused) {
+  require(is_folder(folder), folder.string(), " is not a folder; an adapter is a folder with an adapter_config.json");
+  require(path_exists(folder / "adapter_config.json") || !is_folder(folder / "adapter"), folder.string(),
+          " holds a training run; its adapter is ", (folder / "adapter").string());
+  const PeftSettings settings(folder / "adapter_config.json");
   const SafetensorsReader file(folder / "adapter_model.safetensors");
   const Op<B> op(model.backend());
   std::set<std::string> taken;
   const auto take = [&](const std::string& name, const Shape& shape) {
-    const StoredTensor stored = detail::find_tensor(file, *taken.insert(name).first, DType::f32, shape);
-    detail::require_finite(file, name);
-    return detail::upload_stored(op, stored);
+    const StoredTensor stored = find_tensor(file, *taken.insert(name).first, DType::f32, shape);
+    require_finite(file, name);
+    return upload_stored(op, stored);
   };
 
   const auto tensor_name = [&](const WeightMatrix<B>& matrix, const std::string& layer) {
-    const bool adapts_down = settings.targets_parameter(detail::down_stack_beside(layer));
-    return std::string(detail::peft_prefix) +
-           (matrix.groups() > 1 ? detail::peft_name_of_stack(layer, adapts_down) : layer);
+    const bool adapts_down = settings.targets_parameter(down_stack_beside(layer));
+    return std::string(peft_prefix) + (matrix.groups() > 1 ? peft_name_of_stack(layer, adapts_down) : layer);
   };
   const auto stored_name = [&](const WeightMatrix<B>& matrix, const char* suffix) {
-    const auto [newer, older] = detail::multimodal_names(matrix.name());
+    const auto [newer, older] = multimodal_names(matrix.name());
     for (const std::string& layer : {matrix.name(), newer, older}) {
       if (matrix.groups() > 1 && !settings.targets_parameter(layer)) continue;
       if (file.contains(tensor_name(matrix, layer) + suffix)) return layer;
@@ -154,28 +158,27 @@ template <Backend B>
     return matrix.has_a_row_for_each_id() && matrix.role() == Role::embedding;
   });
   for (const WeightMatrix<B>& matrix : model.matrices()) {
-    const std::string layer = matrix.has_a_row_for_each_id() ? stored_name(matrix, detail::trained_rows_suffix) : "";
+    const std::string layer = matrix.has_a_row_for_each_id() ? stored_name(matrix, trained_rows_suffix) : "";
     const std::vector<TokenId> ids =
         settings.trained_ids(layer.empty() ? matrix.name() : layer, &matrix == std::to_address(first_embedding));
     if (ids.empty()) continue;
-    detail::check_trained_ids(ids, matrix);
-    const std::string name = std::string(detail::peft_prefix) + (layer.empty() ? matrix.name() : layer);
-    const Tensor<B> rows = take(name + detail::trained_rows_suffix, {std::ssize(ids), matrix.shape()[1]});
+    check_trained_ids(ids, matrix);
+    const std::string name = std::string(peft_prefix) + (layer.empty() ? matrix.name() : layer);
+    const Tensor<B> rows = take(name + trained_rows_suffix, {std::ssize(ids), matrix.shape()[1]});
     const TrainedRows<B>& trained =
-        adapter.rows.emplace(matrix.name(), detail::trained_rows(matrix, ids, rows, model.precision())).first->second;
+        adapter.rows.emplace(matrix.name(), trained_rows(matrix, ids, rows, model.precision())).first->second;
     // After a resize PEFT stores the whole matrix too, and a tied head's copy of it. Its other rows must be the
     // model's.
-    for (const std::string& owner : {name, detail::message(detail::peft_prefix, Architecture::head_name)}) {
+    for (const std::string& owner : {name, message(peft_prefix, Architecture::head_name)}) {
       const std::string whole = owner + ".token_adapter.base_layer.weight";
       const bool is_tied = model.find_matrix(std::string(Architecture::head_name)) == nullptr;
       if (!file.contains(whole) || !matrix.parameter() || (owner != name && !is_tied)) continue;
-      const auto patched = detail::patch_of(trained, matrix.shape()[0])->to_weights;
+      const auto patched = patch_of(trained, matrix.shape()[0])->to_weights;
       const Tensor<B>& ours = matrix.parameter()->master();
       const Tensor<B> theirs = op.cast(take(whole, matrix.shape()), ours.dtype());
-      detail::require(op.max(op.abs(patched(theirs) - patched(ours))).item() == 0, file.path().string(),
-                      ": it was made for other weights in ", matrix.name());
-      if (owner != name && file.contains(owner + detail::trained_rows_suffix))
-        taken.insert(owner + detail::trained_rows_suffix);
+      require(op.max(op.abs(patched(theirs) - patched(ours))).item() == 0, file.path().string(),
+              ": it was made for other weights in ", matrix.name());
+      if (owner != name && file.contains(owner + trained_rows_suffix)) taken.insert(owner + trained_rows_suffix);
     }
   }
   for (const WeightMatrix<B>& matrix : model.matrices()) {
@@ -187,22 +190,35 @@ template <Backend B>
     const Tensor<B> down = take(name + ".lora_A.weight", {groups * rank, matrix.shape()[1]});
     const Tensor<B> stored_up = take(name + ".lora_B.weight", {matrix.shape()[0] / groups, groups * rank});
     const Tensor<B> up = op.reshape(op.transpose(op.reshape(stored_up, {-1, groups})), {matrix.shape()[0], rank});
-    adapter.updates.emplace(matrix.name(),
-                            detail::low_rank_update(matrix, down, up, settings.scale(layer), model.precision()));
+    adapter.updates.emplace(matrix.name(), low_rank_update(matrix, down, up, settings.scale(layer), model.precision()));
     // PEFT stores an adapted head's base weights too. They are harmless as long as they are the model's.
     if (!file.contains(name + ".base_layer.weight") || !matrix.parameter()) continue;
     const Tensor<B>& ours = matrix.parameter()->master();
     const Tensor<B> theirs = op.cast(take(name + ".base_layer.weight", matrix.shape()), ours.dtype());
-    detail::require(op.max(op.abs(theirs - ours)).item() == 0, file.path().string(),
-                    ": it was made for other weights in ", layer);
+    require(op.max(op.abs(theirs - ours)).item() == 0, file.path().string(), ": it was made for other weights in ",
+            layer);
+  }
+  for (const TensorSpec& tensor : unused) {
+    const auto [newer, older] = multimodal_names(tensor.layer());
+    for (const std::string& layer : {tensor.layer(), newer, older})
+      taken.insert({message(peft_prefix, layer, ".lora_A.weight"), message(peft_prefix, layer, ".lora_B.weight")});
   }
   for (const std::string& name : file.names()) {
-    detail::require(taken.contains(name) || detail::is_for_other_senses(name), file.path().string(), ": tensor ", name,
-                    " is not LoRA for a linear layer of this model");
+    require(taken.contains(name) || is_for_other_senses(name), file.path().string(), ": tensor ", name,
+            " is not LoRA for a linear layer of this model");
   }
   file.require_unchanged();
-  detail::require(!adapter.updates.empty(), file.path().string(), " holds no tensors");
+  require(!adapter.updates.empty(), file.path().string(), " holds no tensors");
   return adapter;
+}
+
+}  // namespace detail
+
+/// Reads an adapter for this model, ready for `model.attach`. A variant of LoRA that is not implemented, or a tensor
+/// that does not fit or is not finite, is refused by name.
+template <Backend B>
+[[nodiscard]] Adapter<B> load_adapter(const Module<B>& model, const std::filesystem::path& folder) {
+  return detail::read_adapter(model, folder, {});
 }
 
 /// Also refuses the adapter of the run that wrote this model, which would then count twice.
@@ -215,7 +231,7 @@ template <Backend B>
                          std::filesystem::equivalent(model.source()->folder, run / "model", missing);
   detail::require(!is_merged, "the model already has ", folder.string(),
                   " merged in; leave the adapter out, or give the model that the run started from");
-  return load_adapter(static_cast<const Module<B>&>(model), folder);
+  return detail::read_adapter<B>(model, folder, model.architecture().unused_tensors());
 }
 
 /// The ids that an adapter has rows for and its base lacks, for LoadOptions::new_ids.

@@ -14,7 +14,7 @@ inline Json text_half_of(const JsonField& root) {
   const std::string type = root["model_type"].text();
   const auto usual =
       find_family_if([&](ModelFamily family) { return !type.empty() && info_of(family).multimodal_type == type; });
-  if (!usual) return {};
+  if (!usual || (root["text_config"].is_null() && info_of(*usual).mlx_type == type)) return {};
   Json text = root["text_config"].or_empty().object();
   text.emplace("model_type", info_of(*usual).multimodal_text_type);
   text["tie_word_embeddings"] = root["tie_word_embeddings"].flag_or(true);

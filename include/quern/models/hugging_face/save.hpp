@@ -122,7 +122,10 @@ inline ModelSource spelled_for_mlx(ModelSource source) {
   Json settings = hugging_face_config(source.config);
   for (const char* key : {"bos_token_id", "eos_token_id"}) settings.erase(key);
   Json json = parse_json(source.config_json, "config.json");
-  for (const char* key : {"rope_parameters", "rope_scaling", "rope_theta"}) json.erase(key);
+  // Each of these means something else beside the keys that `settings` has.
+  for (const char* key : {"rope_parameters", "rope_scaling", "rope_theta", "intermediate_size", "block_ff_dim",
+                          "block_auto_adjust_ff_dim", "full_attention_interval"})
+    json.erase(key);
   settings.update(json);
   source.config_json = print_json(settings);
   return source;
@@ -140,7 +143,10 @@ void save_folder(const Decoder<B>& model, const std::filesystem::path& folder,
   const NoGradients no_gradients(model.backend());
 
   TensorSpelling spelling(model.architecture());
-  if (quantize) spelling.prefix = TensorSpelling::mlx_prefix;
+  if (quantize) {
+    spelling.head_prefix = model.architecture().mlx_outer_prefix;
+    spelling.prefix = spelling.head_prefix + TensorSpelling::mlx_prefix;
+  }
   WeightSaver<B> saver(model.backend(), dtype, options.shard_bytes, spelling);
   std::vector<TensorSpec> tensors, vectors;  // The matrices come first.
   for (const TensorSpec& tensor : model.architecture().tensors())

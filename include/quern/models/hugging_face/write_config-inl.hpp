@@ -27,7 +27,7 @@ inline void mend_config(const DecoderConfig& config, Json& json) {
   if (own.contains("vocab_size_per_layer_input")) json["vocab_size_per_layer_input"] = config.vocab;
   if (json.contains("mtp_num_hidden_layers")) json["mtp_num_hidden_layers"] = 0;
   json["tie_word_embeddings"] = config.tie_embeddings;
-  for (const char* key : {"auto_map", "transformers_weights", "output_attentions"}) json.erase(key);
+  for (const char* key : {"auto_map", "transformers_weights", "output_attentions", "tie_embedding"}) json.erase(key);
 }
 
 inline void mend_generation_config(Json& json) {
@@ -70,6 +70,8 @@ QUERN_INLINE void ModelDescription::write(const std::filesystem::path& folder) c
     json.erase(key);
     if (!quantization.is_null()) json[key] = quantization;
   }
+  if (const FamilyInfo& family = info_of(config.family); !family.mlx_type.empty())
+    json["model_type"] = quantization.is_null() ? family.types[0] : family.mlx_type;
   std::vector<TokenId> ends = stop_ids;
   if (tokenizer != nullptr) {
     if (const auto end = tokenizer->end_of_text()) ends.insert(ends.begin(), *end);

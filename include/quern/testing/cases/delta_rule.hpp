@@ -23,10 +23,15 @@ struct DeltaRuleSize {
 };
 
 [[gnu::cold]] inline void add_delta_rule_cases(Table& table, DType dtype) {
-  static constexpr std::array<DeltaRuleSize, 9> sizes{{{2, 7, 1, 2, 5, 3, true},
+  // The bounds are at their tightest here: the second token adds little, and mostly reads what the first one wrote.
+  table.add(
+      dtype == f32, "gated_delta_rule of two scalars",
+      {tracked(listed({1, 2, 3}, dtype, {1, 1, 3})), tracked(listed({1, 2, 1}, accumulator_of(dtype), {-0.125})),
+       tracked(listed({1, 2, 1}, accumulator_of(dtype), {1, 0.125}))},
+      [](const AnyOp& op, Tensors& x) { return op.slice(op.gated_delta_rule(x[0], x[1], x[2], {1, 1}), 1, 1, 1); });
+  static constexpr std::array<DeltaRuleSize, 8> sizes{{{2, 7, 1, 2, 5, 3, true},
                                                        {2, 1, 2, 2, 16, 19, true},
                                                        {1, 70, 1, 1, 4, 4, true},
-                                                       {1, 2, 1, 1, 1, 1, true},
                                                        {1, 1, 1, 1, 1, 1},
                                                        {2, 131, 2, 4, 19, 35},
                                                        {1, 98, 1, 1, 128, 128},

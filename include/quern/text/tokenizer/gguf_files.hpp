@@ -60,11 +60,16 @@ class GgufTokenizerReader {
       if (const auto found = ids_.find(text); found != ids_.end())
         ids.push_back(static_cast<std::int32_t>(found->second));
     }
+    for (const char* text : {"<eos>", "<|tool_response>"}) {
+      if (is_gemma4() && ids_.contains(text)) ids.push_back(static_cast<std::int32_t>(ids_.at(text)));
+    }
     return ids;
   }
 
  private:
   JsonField key(const char* name) const { return root_[message("tokenizer.ggml.", name)]; }
+
+  bool is_gemma4() const { return key("model").json() == "gemma4"; }
 
   /// Null if the file names none.
   Json token_for(const char* role) const {
@@ -158,15 +163,14 @@ class GgufTokenizerReader {
     };
     Json normalizers = Json::array({replacement(" ", space_mark)});
     Json decoders = Json::array({replacement(space_mark, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
-    const bool lists_merges = key("model").text() == "gemma4";
-    if (!lists_merges && key("add_space_prefix").flag_or(true)) {
+    if (!is_gemma4() && key("add_space_prefix").flag_or(true)) {
       normalizers.insert(normalizers.begin(), Json{{"type", "Prepend"}, {"prepend", space_mark}});
       decoders.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
     }
     file["normalizer"] = {{"type", "Sequence"}, {"normalizers", normalizers}};
     file["decoder"] = {{"type", "Sequence"}, {"decoders", decoders}};
     file["model"]["byte_fallback"] = true;
-    file["model"]["merges"] = lists_merges ? key("merges").list() : merges_by_score();
+    file["model"]["merges"] = is_gemma4() ? key("merges").list() : merges_by_score();
   }
 
   /// The ids that go around a text.
@@ -175,7 +179,9 @@ class GgufTokenizerReader {
     Json single = Json::array(), special = Json::object();
     const auto add = [&](const char* role, bool by_default) {
       const Json token = token_for(role);
-      if (token.is_null() || !key(message("add_", role, "_token").c_str()).flag_or(by_default)) return;
+      // Gemma 4 needs its start, and llama.cpp too overrules the files that say otherwise.
+      const bool is_forced = by_default && is_gemma4();
+      if (token.is_null() || (!is_forced && !key(message("add_", role, "_token").c_str()).flag_or(by_default))) return;
       single.push_back({{"SpecialToken", {{"id", token}, {"type_id", 0}}}});
       const std::string name = token;
       special[name] = {{"id", token}, {"ids", Json::array({ids_.at(name)})}, {"tokens", Json::array({token})}};
