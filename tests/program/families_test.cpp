@@ -1,4 +1,5 @@
 // Each family through the program: from scratch, fine-tuned, quantized, and to and from GGUF.
+#include "quern/io/atomic_folder.hpp"
 #include "quern/models/decoder_config.hpp"
 #include "support/program.hpp"
 
