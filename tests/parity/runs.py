@@ -1,5 +1,6 @@
 """Starting, watching and reading runs of the quern program."""
 
+import gc
 import json
 import os
 import random
@@ -40,6 +41,7 @@ def run(*command, status=0, **options):
 
 def wait_for(process, condition):
     deadline = time.monotonic() + 60
+    gc.freeze()  # With PyTorch loaded, a full collection can outlast the run.
     while not condition():
         assert process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline

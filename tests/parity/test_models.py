@@ -1,5 +1,6 @@
 """Model families, fine-tuning and adapters, against transformers and PEFT."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -76,7 +77,8 @@ def scrambled(model):
 
 def random_model(name):
     torch.manual_seed(0)
-    return scrambled(AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.float32, **EAGER))
+    # A model shares the config that it is given, and some tests change theirs.
+    return scrambled(AutoModelForCausalLM.from_config(copy.deepcopy(MODELS[name]), dtype=torch.float32, **EAGER))
 
 
 def load(folder, dtype=torch.float32):
@@ -87,9 +89,9 @@ def load(folder, dtype=torch.float32):
 
 def as_ours(name, gradient, model):
     """Our name and layout for a parameter's gradient. Experts are stacked, and a filter has two axes."""
-    name = name.removeprefix("base_model.model.").replace(".default.", ".").removesuffix(".default")
     if name.startswith("transformer.h.") and gradient.dim() == 2:
         return name, gradient.T
+    name = name.removeprefix("base_model.model.").replace(".default.", ".").removesuffix(".default")
     if ".experts." in name and ".lora_" in name:
         name = name.replace(".experts.lora_", ".experts.down_proj.lora_").replace(".base_layer.", ".gate_up_proj.")
         if ".lora_B." in name:
