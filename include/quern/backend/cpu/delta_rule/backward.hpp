@@ -190,7 +190,7 @@ inline void execute(Context& context, const kernel::GatedDeltaRuleBackward& work
   for (int worker = 0; worker < context.threads.size(); ++worker)
     workers.emplace_back(context, work, to_qkv.data(), longest);
   context.threads.for_each(std::ssize(documents) * in.key_heads, [&](Index task, int worker) {
-    const FlushSubnormals flushed;
+    [[maybe_unused]] const FlushSubnormals flush;
     for (Index head = 0; head < sharing; ++head)
       workers[worker].run(documents[task / in.key_heads], task % in.key_heads * sharing + head);
   });

@@ -112,7 +112,7 @@ inline void execute(Context& context, const kernel::GatedDeltaRule& work) {
   const std::vector<Range> documents =
       work.states ? std::vector<Range>() : delta::documents_in(in, {0, in.batch() * length});
   context.threads.for_each((work.states ? in.batch() : std::ssize(documents)) * heads, [&](Index task, int worker) {
-    const FlushSubnormals flushed;
+    [[maybe_unused]] const FlushSubnormals flush;
     const Index item = task / heads, head = task % heads;
     if (!work.states) return workers[worker].run({documents[item]}, head, {});
     const Index slot = work.slots ? host_data<std::int32_t>(work.slots)[item] : item;
