@@ -20,7 +20,7 @@ target_compile_definitions(quern PRIVATE QUERN_VERSION="${PROJECT_VERSION}")
 file(GLOB conformance_sources CONFIGURE_DEPENDS conformance/*.cpp)
 quern_add_program(quern-conformance SOURCES ${conformance_sources} LIBRARIES quern::compiled quern_cli11)
 
-foreach(example train_text kernels custom_op block_kernel custom_model dropout_model custom_shards embed_chat)
+foreach(example train_text kernels custom_op block_kernel custom_model custom_objective dropout_model custom_shards embed_chat)
   quern_add_program(${example} SOURCES ${example}.cpp LIBRARIES quern::compiled)
   quern_leave_unoptimised(${example})
 endforeach()

@@ -199,7 +199,10 @@ void add_chat(CLI::App& app) {
   command.add_option("--tools", flags->tools, "The tools that the model may call, as a JSON list")->type_name("FILE");
   flags->chat.add_to(command);
   command.footer("Example:\n  quern chat --model SmolLM2-135M-Instruct --adapter runs/tuned/adapter");
-  command.callback([flags] { chat::run(*flags); });
+  command.callback([flags] {
+    resolve_model(flags->model, flags->adapter);
+    chat::run(*flags);
+  });
 }
 
 }  // namespace program

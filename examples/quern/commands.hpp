@@ -14,6 +14,7 @@ void add_prepare(CLI::App& app);
 void add_tokenize(CLI::App& app);
 void add_inspect(CLI::App& app);
 void add_convert(CLI::App& app);
+void add_report(CLI::App& app);
 void add_pull(CLI::App& app);
 
 /// Lets each flag that takes a model also take the name of one that has been pulled.

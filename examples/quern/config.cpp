@@ -2,6 +2,7 @@
 #include "config.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <iostream>
 #include <map>
 #include <set>
@@ -64,8 +65,7 @@ void check_lines(const std::string& text, const std::string& file) {
   require(!is_inside, file, ": a list or string never ends, so the file may have been cut short");
 }
 
-std::vector<CLI::ConfigItem> read_items(const std::string& file) try {
-  std::string text = quern::detail::read_limited_text(file);
+std::vector<CLI::ConfigItem> items_in(std::string text, const std::string& file) try {
   std::ranges::replace(text, '\r', '\n');
   check_lines(text, file);
   std::istringstream stream(text);
@@ -115,6 +115,17 @@ std::string toml_of(const CLI::Option& option, const std::string& value) {
   return is_number ? value : quern::detail::print_json(is_path ? std::filesystem::absolute(value).string() : value);
 }
 
+/// As one word of a POSIX shell.
+std::string shell_word(const std::string& word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || std::string_view("_-+=.,/:@%").find(letter) != std::string_view::npos;
+  };
+  if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
+  std::string text = "'";
+  for (const char letter : word) text += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return text + '\'';
+}
+
 }  // namespace config
 
 void add_config_flags(CLI::App& app) {
@@ -138,7 +149,7 @@ std::vector<std::string> with_config(const CLI::App& app, std::vector<std::strin
   if (file.empty()) return words;
   require(!is_own || quern::detail::path_exists(file), given["--out"], " has no ", file_name,
           " to resume by; give the flags that started the run");
-  for (CLI::ConfigItem& item : read_items(file)) {
+  for (CLI::ConfigItem& item : items_in(quern::detail::read_limited_text(file), file)) {
     std::ranges::replace(item.name, '_', '-');
     if (item.name == "++" || item.name == "--") continue;  // CLI11's marks of a section
     if (!item.parents.empty()) {
@@ -174,6 +185,35 @@ std::string config_of(const CLI::App& command) {
     text += message(option->get_name().substr(2), " = ", is_list ? "[" : "", values, is_list ? "]\n" : "\n");
   }
   return text;
+}
+
+RecordedFlags read_recorded_flags(const std::string& text, const std::string& file) {
+  using namespace config;
+  RecordedFlags flags;
+  std::string name, words;
+  for (const CLI::ConfigItem& item : items_in(text, file)) {
+    if (item.name == "command" && !item.inputs.empty()) name = item.inputs[0];
+    if (item.name == "command" || item.name == "version" || item.name == "config-version") continue;
+    const std::string flag = "--" + item.name;
+    // A string is always in quotes, so only a switch stands bare in the file.
+    const bool is_switch = text.find(message('\n', item.name, " = true")) != std::string::npos;
+    if (text.find(message('\n', item.name, " = false")) != std::string::npos) continue;
+    for (const std::string& value : item.inputs) {
+      words +=
+          message(' ', shell_word(flag), is_switch ? "" : (value.starts_with('-') ? "=" : " ") + shell_word(value));
+      std::string& listed = flags.values[flag];
+      listed += (listed.empty() ? "" : ", ") + (is_switch ? "on" : value);
+    }
+  }
+  flags.command = message("quern ", shell_word(name), words);
+  return flags;
+}
+
+RecordedFlags read_recorded_flags(const std::filesystem::path& run) {
+  const std::filesystem::path path = run / config::file_name;
+  if (!quern::detail::path_exists(path)) return {};
+  const std::string text = quern::detail::read_limited_text(path);
+  return text.starts_with(config::heading) ? read_recorded_flags(text, path) : RecordedFlags();
 }
 
 void save_config(const std::filesystem::path& run, const std::string& config) {

@@ -3,6 +3,7 @@
 
 #include <CLI/CLI.hpp>
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,16 @@ std::vector<std::string> with_config(const CLI::App& app, std::vector<std::strin
 
 /// The flags that a command was given, without those that are for this start alone. Paths become absolute.
 std::string config_of(const CLI::App& command);
+
+/// The flags in the text that `config_of` gives.
+struct RecordedFlags {
+  std::string command{};  ///< for a shell
+  std::map<std::string, std::string> values{};
+};
+
+RecordedFlags read_recorded_flags(const std::string& text, const std::string& file);
+/// Nothing for a run that has no config.toml of its own.
+RecordedFlags read_recorded_flags(const std::filesystem::path& run);
 
 /// A config.toml that no run wrote is set aside, not lost.
 void save_config(const std::filesystem::path& run, const std::string& config);

@@ -11,6 +11,7 @@
 
 #include "commands.hpp"
 #include "compute.hpp"
+#include "model_paths.hpp"
 #include "quern/io/progress.hpp"
 #include "signals.hpp"
 
@@ -78,9 +79,7 @@ void add_convert(CLI::App& app) {
                               const char* help) {
     command.add_option(name, value, help)->check(CLI::IsMember(choices));
   };
-  command.add_option("--model", flags->model, "A Hugging Face folder, a GGUF file, or a pulled OWNER/NAME")
-      ->type_name("PATH")
-      ->required();
+  command.add_option("--model", flags->model, model_help)->type_name("PATH")->required();
   command.add_option("--out", flags->out, "The folder or GGUF file to write")->type_name("PATH")->required();
   add_choice("--format", flags->format, {"safetensors", "gguf"}, "By default gguf if --out ends in .gguf");
   command.add_option("--merge", flags->merge, "A LoRA adapter to merge in")->type_name("ADAPTER");
@@ -97,7 +96,10 @@ void add_convert(CLI::App& app) {
   command.footer(
       "Examples:\n  quern convert --model runs/chat/model --quantize q4 --out chat-q4\n"
       "  quern convert --model base --merge runs/lora/adapter --quantize q4_k_m --out chat.gguf");
-  command.callback([flags] { convert::run(*flags); });
+  command.callback([flags] {
+    resolve_model(flags->model, flags->merge);
+    convert::run(*flags);
+  });
 }
 
 }  // namespace program

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "chat_flags.hpp"
+#include "objective_flags.hpp"
 #include "quern/nn/adapter.hpp"
 #include "run_flags.hpp"
 
@@ -15,21 +17,20 @@ struct Flags {
   // A length, batch or count of steps of 0 follows from the model and the data.
   RunFlags run{.optimizer = "adamw", .seq = 0, .batch = 0, .steps = 0};
   ChatFlags chat;
+  ObjectiveFlags objective;
   std::string model, field, keep = "start", quantize;
   std::vector<std::string> data, val_data, tokens;
   quern::LoraOptions lora{.rank = 0};
-  double epochs = 3;
+  std::optional<double> epochs;
   bool pack = false, append_eod = false, skip_bad_rows = false, no_merge = false, dry_run = false, show = false,
        skip_unwritable_rows = false;
   bool as_first_release = false;  ///< for a run that began with it
 
   void add_to(CLI::App& command) {
-    command
-        .add_option("--model", model,
-                    "A Hugging Face folder, a GGUF file or a pulled OWNER/NAME, which is never changed")
+    command.add_option("--model", model, std::string(model_help) + ". It is never changed")
         ->type_name("PATH")
         ->required();
-    command.add_option("--data", data, "Conversations, as JSONL, a JSON array or a table")
+    command.add_option("--data", data, "Conversations, pairs or prompts, as JSONL, a JSON array or a table")
         ->type_name("FILE")
         ->required();
     CLI::Option* dry =
@@ -38,10 +39,11 @@ struct Flags {
     run.add_to(command);
     command.get_option("--seq")->description("The most tokens a sample; the model's context, up to 2048, by default");
 
-    command.get_option("--batch")->description("Samples a step, over all ranks; about 8 conversations by default");
+    command.get_option("--batch")->description(
+        "Samples a step, over all ranks; about 8 conversations, pairs or prompts by default");
 
     command.option_defaults()->group("Training");
-    add_real(command, "--epochs", epochs, "Passes over the data")->default_str("3")->excludes("--steps");
+    add_real(command, "--epochs", epochs, "Passes over the data: 3, or 1 for dpo and grpo")->excludes("--steps");
     command.option_defaults()->group("Validation");
     command.add_option("--val-data", val_data, "Conversations to validate on instead")
         ->type_name("FILE")
@@ -58,6 +60,8 @@ struct Flags {
     command.add_flag("--skip-bad-rows", skip_bad_rows, "Count broken rows and go on");
     command.add_flag("--skip-unwritable-rows", skip_unwritable_rows,
                      "Count valid rows that the template cannot write, and go on");
+
+    objective.add_to(command);
 
     command.option_defaults()->group("LoRA");
     CLI::Option* rank =

@@ -9,7 +9,7 @@
 namespace program {
 
 // clang-format off
-inline constexpr std::array<std::pair<std::string_view, std::string_view>, 36> flag_names{{
+inline constexpr auto flag_names = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"`balance_experts`", "--balancing-loss"}, {"`bits`", "--quantize"}, {"`ChatFormat::named`", "--chat-format"},
     {"`dtype`", "--dtype"}, {"`field`", "--field"}, {"`folder`", "--out"}, {"`format`", "--format"},
     {"`group`", "--group"}, {"`input_format`", "--input-format"},
@@ -23,7 +23,14 @@ inline constexpr std::array<std::pair<std::string_view, std::string_view>, 36> f
     {"`pull`", "quern pull"}, {"`source`", "--chat-template"}, {"`template_name`", "--template-name"},
     {"`tokenize_rows`", "--text and --field in quern train and quern eval"}, {"`variables`", "--template-option"},
     {"`skip_unwritable_rows`", "--skip-unwritable-rows"},
-    {"`with_arrow`", "the preset arrow (cmake --workflow --preset arrow makes build/arrow/bin/quern)"}}};
+    {"`NextToken`", "quern finetune --objective sft, or quern eval --task loss"},
+    {"`Dpo`", "quern finetune --objective dpo, or quern eval --task preferences"},
+    {"`Grpo`", "quern finetune --objective grpo, or quern generate --requests"},
+    {"`evaluate_choices`", "quern eval --task choices"}, {"`beta`", "--beta"}, {"`iterations`", "--iterations"},
+    {"`label_smoothing`", "--label-smoothing"}, {"`label_weight`", "--label-weight"}, {"`max_tokens`", "--max-tokens"},
+    {"`raw_text`", "--raw-text"}, {"`shots`", "--shots"}, {"`temperature`", "--temperature"},
+    {"`timeout`", "--reward-timeout"},
+    {"`with_arrow`", "the preset arrow (cmake --workflow --preset arrow makes build/arrow/bin/quern)"}});
 // clang-format on
 
 inline std::string with_flag_names(std::string message) {

@@ -148,7 +148,10 @@ void add_generate(CLI::App& app) {
   command.add_flag("--json", flags->json, "Print one JSON object a prompt");
   flags->compute.add_profile_to(command);
   command.footer("Example:\n  quern generate --model runs/book/model --prompt \"Once upon a time\" --max-tokens 200");
-  command.callback([flags] { generate::run(*flags); });
+  command.callback([flags] {
+    resolve_model(flags->model, flags->adapter);
+    generate::run(*flags);
+  });
 }
 
 }  // namespace program

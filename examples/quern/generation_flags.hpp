@@ -1,16 +1,24 @@
 // What `generate` and `chat` share: the flags that open a model and sample from it, and showing its text.
 #pragma once
 
-#include <filesystem>
 #include <iostream>
 #include <string>
 #include <string_view>
 
 #include "compute.hpp"
-#include "quern/io/gguf.hpp"
+#include "model_paths.hpp"
 #include "quern/quern.hpp"
 
 namespace program {
+
+inline void add_stop_flag(CLI::App& command, quern::GenerateOptions& sampling) {
+  // As a list, CLI11 would take the brackets of [INST] for its own.
+  command
+      .add_option_function<std::string>(
+          "--stop", [&sampling](const std::string& text) { sampling.stop_strings.push_back(text); },
+          "End before this text; it may be given several times")
+      ->trigger_on_parse();
+}
 
 struct GenerationFlags {
   std::string model, adapter, precision = "auto", cache_type = "auto";
@@ -21,9 +29,7 @@ struct GenerationFlags {
   bool float_activations = false;
 
   void add_to(CLI::App& command) {
-    command.add_option("--model", model, "A Hugging Face folder, a GGUF file, or a pulled OWNER/NAME")
-        ->type_name("PATH")
-        ->required();
+    command.add_option("--model", model, model_help)->type_name("PATH")->required();
     command.add_option("--adapter", adapter, "A LoRA adapter for it")->check(CLI::ExistingDirectory.description("DIR"));
     add_count(command, "--max-tokens", sampling.max_tokens, "The most tokens to add", 0);
     add_real(command, "--temperature", sampling.temperature, "0 always takes the likeliest token")->default_str("0.8");
@@ -32,12 +38,7 @@ struct GenerationFlags {
     add_real(command, "--min-p", sampling.min_p, "Draw from tokens with this share of the likeliest one's probability");
     add_real(command, "--repetition-penalty", sampling.repetition_penalty,
              "Above 1, makes repeated tokens less likely");
-    // As a list, CLI11 would take the brackets of [INST] for its own.
-    command
-        .add_option_function<std::string>(
-            "--stop", [this](const std::string& text) { sampling.stop_strings.push_back(text); },
-            "End before this text; it may be given several times")
-        ->trigger_on_parse();
+    add_stop_flag(command, sampling);
     add_count(command, "--seed", seed, "The seed of the sampling", 0);
     add_count(command, "--context", engine.context, "The most tokens that the model sees; its own context by default");
     add_count(command, "--chunk", engine.chunk, "Prompt tokens a forward pass");
@@ -69,16 +70,7 @@ struct GenerationFlags {
     return options;
   }
 
-  /// An adapter's own tokenizer has the chat template that it was trained with.
-  quern::Tokenizer open_tokenizer(const std::string& attached) const {
-    const auto has_one = [](const std::filesystem::path& folder) {
-      return std::filesystem::exists(folder / "tokenizer.json");
-    };
-    if (!attached.empty() && has_one(attached)) return quern::Tokenizer::load(attached);
-    if (has_one(model) || quern::detail::is_gguf(model)) return quern::Tokenizer::load(model);
-    quern::read_model_source(model);  // It says what is wrong with a folder that is no model at all.
-    throw quern::InputError(model + " has no tokenizer.json, so it cannot read or write text");
-  }
+  quern::Tokenizer open_tokenizer(const std::string& attached) const { return tokenizer_of(model, attached); }
 
   quern::Decoder<Backend> open_model(Backend& backend) const {
     return quern::load_with_adapter(

@@ -43,7 +43,8 @@ void accept_hub_names(CLI::App& app) {
     return quern::detail::path_exists(name) ? name : quern::find_cached_model(name).value_or(name).string();
   };
   for (CLI::App* command : app.get_subcommands({})) {
-    for (const char* name : {"--model", "--init-from", "--tokenizer", "--adapter", "--merge", "--chat-template"}) {
+    for (const char* name :
+         {"--model", "--init-from", "--tokenizer", "--adapter", "--merge", "--chat-template", "--teacher"}) {
       if (CLI::Option* option = command->get_option_no_throw(name)) option->transform(resolve);
     }
   }

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <iomanip>
 #include <iostream>
+#include <map>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -28,7 +30,18 @@ class Reporter {
     const std::string loss = named("loss", step.loss);
     const double rate = static_cast<double>(step.tokens) / step.seconds;
     done_ = step.step;
-    bar_.update(done_, message(loss, "  ", quern::detail::format_quantity(rate, counted_), "/s"));
+    // An objective's headline measure says more than its loss does.
+    const auto headline = [&](const std::string& prefix, const std::map<std::string, double>& measures) {
+      std::string text;
+      for (const char* name : {"reward", "reward_accuracy", "cross_entropy"})
+        text += measures.contains(name) ? named(("  " + prefix + name).c_str(), measures.at(name)) : "";
+      return text;
+    };
+    const auto held_out = [&](std::optional<double> value, const std::map<std::string, double>& measures) {
+      return (value ? named("  val_loss", *value) : "") + headline("val_", measures);
+    };
+    bar_.update(done_,
+                message(loss, headline("", step.measures), "  ", quern::detail::format_quantity(rate, counted_), "/s"));
     if (step.skipped) warn(message("step ", step.step, " was skipped: its loss or gradient is not finite"));
     if (step.diverging && (!std::exchange(has_diverged_, true) || step.step == steps_)) {
       warn(message("training ", step.step == steps_ ? "has blown up" : "is diverging", ": at step ", step.step,
@@ -36,10 +49,11 @@ class Reporter {
                    ", far worse than a uniform guess; try a lower learning rate"));
     }
     if (step.step == steps_) bar_.finish();
-    if (step.initial_val_loss) bar_.print(std::cout, "step 0  " + named("val_loss", *step.initial_val_loss));
-    if (step.step != 1 && step.step != steps_ && !step.val_loss) return;
-    bar_.print(std::cout,
-               message("step ", step.step, "  ", loss, step.val_loss ? named("  val_loss", *step.val_loss) : ""));
+    const std::string before = held_out(step.initial_val_loss, step.initial_val_measures);
+    const std::string after = held_out(step.val_loss, step.val_measures);
+    if (!before.empty()) bar_.print(std::cout, "step 0" + before);
+    if (step.step == 1 || step.step == steps_ || !after.empty())
+      bar_.print(std::cout, message("step ", step.step, "  ", loss, headline("", step.measures), after));
   }
 
   void validating() {

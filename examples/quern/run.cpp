@@ -105,8 +105,8 @@ void Run::choose_precision(const quern::DecoderConfig& config, const quern::Trai
                               .muon = uses_muon(),
                               .adapts = plan.lora.rank > 0};
   const auto fits = [&](quern::Precision precision) {
-    return flags_.no_memory_check ||
-           quern::training_bytes(config, completed(plan, precision)) <= room_of_rank(backend_, place_.local_size);
+    return flags_.no_memory_check || quern::training_bytes(config, completed(plan, precision)) + reserved_ <=
+                                         room_of_rank(backend_, place_.local_size);
   };
   quern::Precision best = quern::fastest_precision(config, step, product_speeds());
   const double speedup = quern::expected_speedup(best, config, step, product_speeds());
@@ -137,8 +137,8 @@ void Run::plan_memory(const quern::DecoderConfig& config, quern::TrainingBytesOp
   plan = completed(plan, precision_);
   quern::TrainingBytesOptions at_rest = plan;
   at_rest.tokens = 0;
-  const double stepping = quern::training_bytes(config, plan);
-  const double needed = std::max(stepping, quern::training_bytes(config, at_rest) + merging);
+  const double stepping = quern::training_bytes(config, plan) + reserved_;
+  const double needed = std::max(stepping, quern::training_bytes(config, at_rest) + reserved_ + merging);
   const double room = room_of_rank(backend_, place_.local_size);
   if (plan.lora.rank > 0) frozen_weights_ = config.weights();
   memory_ = "about " + format_quantity(needed, "B") + " of memory, of the " + format_quantity(room, "B") +
@@ -187,43 +187,65 @@ void Run::train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task) 
   if (flags_.balancing_loss) model.balance_experts(*flags_.balancing_loss);
   if (const quern::ExpertsConfig& experts = model.config().experts; experts.count > 0)
     adjustable_["--balancing-loss"] = quern::detail::message(flags_.balancing_loss.value_or(experts.balancing));
+  const Objectives objectives = task.objectives(model);
+  quern::detail::require(!flags_.balancing_loss || objectives.training.info().is_next_token,
+                         "--balancing-loss is only for training on the next token");
   add_details(model.config(), task);
+  folder_.set_command(read_recorded_flags(flags_.config, "the flags").command);
+  folder_.add_to_checkpoints(task.describe);
   task.settings["--optimizer"] = flags_.optimizer;
   const bool is_watched = leads() && ::isatty(STDERR_FILENO) != 0;
   const quern::StopSignals signals(is_watched ? "\nsaving after this step; Ctrl-C again quits without saving\n" : "");
   std::optional<Reporter> reporter;
   bool has_stepped = false;
+  std::optional<quern::ProgressBar> reference_bar;
+  const auto show_reference = [&](Index done, Index total) {
+    if (!reference_bar) reference_bar.emplace(std::cerr, quern::ProgressOptions{"reference", total, task.examples});
+    reference_bar->update(done);
+    if (done == total) reference_bar.reset();
+  };
+  const auto add_sample = [&](Index step) {
+    const auto sample = sample_of(model, task, step, [&](const std::string& cause) { reporter->warn(cause); });
+    if (sample) folder_.add_sample(sample->prompt, sample->text);
+  };
   const auto start = [&] {
+    reference_bar.reset();
     if (leads()) save_config(flags_.out, flags_.config);
-    introduce(quern::count_weights(optimizer.parameters()), task);
+    introduce(quern::count_weights(optimizer.parameters()), objectives.training.size(), task);
     reporter.emplace(optimizer.steps(), task.steps, task.counted);
+    if (optimizer.steps() == 0 && signals.received() == 0) add_sample(0);
   };
   const auto report = [&](const quern::StepMetrics& step) {
     has_stepped = true;
     reporter->step(step);
     const bool is_due = step.step < task.steps && quern::detail::is_due(step.step, flags_.eval_every);
-    if (!is_due || step.skipped || !std::isfinite(step.val_loss.value_or(0))) return;
-    const auto sample = sample_of(model, task, step.step, [&](const std::string& cause) { reporter->warn(cause); });
-    if (sample) folder_.add_sample(sample->prompt, sample->text);
+    if (is_due && !step.skipped && std::isfinite(step.val_loss.value_or(0))) add_sample(step.step);
   };
   const quern::TrainOptions loop{.steps = task.steps,
                                  .batch_size = flags_.batch,
                                  .micro_batch = micro_batch(),
                                  .seed = static_cast<std::uint64_t>(flags_.seed),
                                  .prefetch = task.prefetch,
-                                 .validation = task.validation,
+                                 .validation = objectives.validation,
                                  .eval_every = flags_.eval_every,
                                  .eval_tokens = flags_.eval_tokens,
                                  .evaluate_first = task.evaluate_first,
                                  .on_start = start,
                                  .on_step = report,
                                  .should_stop = [&] { return signals.received() != 0; },
-                                 .on_validation = [&] { reporter->validating(); }};
+                                 .on_validation = [&] { reporter->validating(); },
+                                 .on_reference = show_reference};
   quern::CheckpointSettings settings{task.settings, adjustable_};
   settings.adjustable.insert(task.notes.begin(), task.notes.end());
   if (!task.base_checksum.empty()) settings.fixed_if_recorded["the checksum of the base model"] = task.base_checksum;
   try {
-    folder_.train(model, optimizer, task.training, loop, settings);
+    objectives.held_out ? folder_.train(model, optimizer, objectives.training, *objectives.held_out, loop, settings)
+                        : folder_.train(model, optimizer, objectives.training, loop, settings);
+  } catch (const quern::ObjectiveError&) {
+    reporter.reset();
+    if (folder_.saved_step() > 0) std::cerr << "--resume will go on after step " << folder_.saved_step() << '\n';
+    quern::on_any_rank(ranks_, false);  // Every rank has this error, so they can wait for the one that saves.
+    throw;
   } catch (const quern::DivergenceError&) {
     reporter.reset();
     if (has_stepped) rescue(task);
@@ -279,18 +301,17 @@ std::optional<SampledText> Run::sample_of(const quern::Decoder<Backend>& model, 
   Sampling sampling = *task.sampling;
   sampling.options.max_tokens = flags_.sample_tokens > 0 ? flags_.sample_tokens : 64;
   sampling.options.seed = static_cast<std::uint64_t>(flags_.seed);
-  return draw_sample(model, task.validation && task.validation->size() > 0 ? *task.validation : task.training,
-                     sampling);
+  return draw_sample(model, sampling);
 } catch (const std::exception& error) {
   warn(quern::detail::message("step ", step, " has no sample: ", error.what()));
   return std::nullopt;
 }
 
-void Run::introduce(Index weights, const Task& task) const {
+void Run::introduce(Index weights, Index examples, const Task& task) const {
   using quern::detail::format_quantity;
   std::cerr << format_quantity(static_cast<double>(weights), "parameters") << " to train"
             << (frozen_weights_ > 0 ? " on a base of " + format_quantity(frozen_weights_, "") : "") << ", "
-            << format_quantity(static_cast<double>(task.training.size()), "sequences") << " of up to " << flags_.seq
+            << format_quantity(static_cast<double>(examples), task.examples) << " of up to " << flags_.seq
             << " tokens, " << (ranks_.size() > 1 ? std::to_string(ranks_.size()) + " ranks, the first with " : "")
             << describe(backend_) << "\nits tensors will take " << memory_ << '\n'
             << precision_note_;

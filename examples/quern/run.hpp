@@ -23,9 +23,18 @@ namespace program {
 
 using Optimizer = quern::ShardedOptimizer<Ranks, quern::Muon, quern::AdamW, Backend>;
 
+using Model = quern::Decoder<Backend>;
+
+struct Objectives {
+  quern::AnyObjective<Model> training;
+  std::optional<quern::AnyObjective<Model>> held_out{};
+  std::optional<quern::AnySampleSource> validation{};  ///< in place of that, for the model's own loss
+};
+
 struct Task {
-  quern::AnySampleSource training;
-  std::optional<quern::AnySampleSource> validation{};
+  /// Called once, with the model as it starts.
+  std::function<Objectives(const Model& model)> objectives{};
+  std::string examples = "sequences";  ///< what they are called
   Index steps = 0;
   quern::Settings settings{};  ///< what a resumed run must match, besides its data and the run flags
   quern::Settings details{};   ///< for the report alone
@@ -37,6 +46,8 @@ struct Task {
   std::string base_checksum{};     ///< of the model that it starts from, if any
   /// Called on rank 0 with the run's folder. It writes the result, and returns its path.
   std::function<std::filesystem::path(const std::filesystem::path& out)> save{};
+  /// Makes a checkpoint load as a model.
+  std::function<void(const std::filesystem::path& checkpoint)> describe{};
 };
 
 quern::Settings settings_of(const quern::DecoderConfig& given);
@@ -79,6 +90,9 @@ class Run {
   void plan_memory(const quern::DecoderConfig& config, quern::TrainingBytesOptions plan, bool may_adapt = false,
                    double merging = 0);
 
+  /// Counts the weights of another model toward the memory. Call it before `choose_precision`.
+  void reserve(double bytes) { reserved_ += bytes; }
+
   bool uses_muon() const { return flags_.optimizer == "muon"; }
   /// The flags override the recipe.
   Optimizer make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, Index steps,
@@ -97,7 +111,7 @@ class Run {
   std::optional<SampledText> sample_of(const quern::Decoder<Backend>& model, const Task& task, Index step,
                                        const std::function<void(const std::string&)>& warn) const;
 
-  void introduce(Index weights, const Task& task) const;
+  void introduce(Index weights, Index examples, const Task& task) const;
   void save(const Task& task, const std::filesystem::path& folder) const;
 
   /// Saves what a failing run has, but never over an earlier result.
@@ -111,8 +125,9 @@ class Run {
   quern::Settings adjustable_;
   quern::Precision precision_ = quern::Precision::f32;
   std::string precision_note_;  // a line for the introduction, or nothing
-  double frozen_weights_ = 0;   // of an adapter's base
-  std::string memory_;          // what is needed and available, in words
+  double reserved_ = 0;
+  double frozen_weights_ = 0;  // of an adapter's base
+  std::string memory_;         // what is needed and available, in words
 };
 
 /// Runs `body` on every rank.

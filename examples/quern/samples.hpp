@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,20 +17,25 @@ namespace program {
 struct Sampling {
   quern::Tokenizer tokenizer;
   quern::GenerateOptions options{};
-  Index lead = 1;  ///< how many of the tokens that are trained on belong to the prompt, with the one before them
+  std::function<std::vector<quern::TokenId>()> prompt{};
 };
 
 struct SampledText {
   std::string prompt, text;
 };
 
-/// For a conversation, the prompt ends where its first reply begins.
-inline SampledText draw_sample(const quern::Decoder<Backend>& model, const quern::AnySampleSource& source,
-                               const Sampling& sampling) {
-  const quern::Sample sample = source.sample(0);
+/// It ends `lead` tokens into the part that is trained on, counting the one before that part. For a conversation, 1
+/// ends it where the first reply begins.
+inline std::vector<quern::TokenId> prompt_in(const quern::Sample& sample, Index lead = 1) {
   const auto first = std::ranges::find_if(sample.labels, [](auto id) { return id != quern::ignored_label; });
-  const Index length = std::min<Index>(first - sample.labels.begin() + sampling.lead, std::ssize(sample.inputs));
-  const std::span<const quern::TokenId> prompt = std::span(sample.inputs).first(length);
+  const Index length = std::min<Index>(first - sample.labels.begin() + lead, std::ssize(sample.inputs));
+  return {sample.inputs.begin(), sample.inputs.begin() + length};
+}
+
+inline SampledText draw_sample(const quern::Decoder<Backend>& model, const Sampling& sampling) {
+  const std::vector<quern::TokenId> ids = sampling.prompt();
+  const std::span prompt(ids);
+  const Index length = std::ssize(ids);
   const Index context = std::min(model.context(), length + std::min(sampling.options.max_tokens, model.context()));
   quern::Generator generator(model, sampling.tokenizer, {.context = context});
   const Index shown = std::min<Index>(length, 128);

@@ -17,7 +17,6 @@ namespace program {
 namespace train {
 
 using quern::detail::require;
-using Model = quern::Decoder<Backend>;
 
 struct Data {
   std::optional<quern::Tokenizer> tokenizer;
@@ -35,10 +34,11 @@ Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base
   require(!inherits || flags.tokenizer.empty(), flags.init_from, " has its own tokenizer; leave out --tokenizer");
   require(!base || inherits || !flags.tokenizer.empty() || !corpus.data.empty(), flags.init_from,
           " has no tokenizer.json; name its tokenizer with --tokenizer");
-  const std::string name = inherits                   ? flags.init_from
-                           : !flags.tokenizer.empty() ? flags.tokenizer
-                           : corpus.data.empty()      ? "bytes"
-                                                      : shards.tokenizer.value_or("").string();
+  const std::string name = inherits                      ? flags.init_from
+                           : !flags.tokenizer.empty()    ? flags.tokenizer
+                           : !corpus.data.empty()        ? shards.tokenizer.value_or("").string()
+                           : flags.teacher.model.empty() ? "bytes"
+                                                         : flags.teacher.tokenizer_path();
   std::optional<quern::Tokenizer> tokenizer;
   if (!name.empty()) tokenizer = name == "bytes" ? quern::Tokenizer::bytes() : quern::Tokenizer::load(name);
   if (inherits || !flags.tokenizer.empty()) require_same_tokenizer(shards, *tokenizer, name);
@@ -102,13 +102,16 @@ std::optional<quern::ModelSource> open_base(const Flags& flags) {
   return base;
 }
 
-void train_decoder(const Flags& flags, Run& run) {
+void train_decoder(Flags flags, Run& run) {
+  if (!flags.init_from.empty()) resolve_whole_model(flags.init_from);
+  flags.teacher.resolve();
   const std::optional<quern::ModelSource> base = open_base(flags);
   const quern::InputOptions inputs =
       run.choose_inputs([&](const quern::InputOptions& tried) { return flags.corpus.files(tried); },
                         [&](const quern::InputOptions& tried) { return open_data(flags, base, tried).training; });
   const Data data = open_data(flags, base, inputs);
   require(flags.run.sample_tokens <= 0 || data.tokenizer, "--sample-tokens needs a tokenizer");
+  flags.teacher.prepare(data.tokenizer, data.vocab, flags.run.out, run);
   const Model model = make_model(flags, base, data.vocab, run);
 
   Optimizer optimizer =
@@ -121,29 +124,33 @@ void train_decoder(const Flags& flags, Run& run) {
     settings["--family"] = quern::name_of(model.config().family);
   if (base) settings["the fingerprint of --init-from"] = base->fingerprint;
   if (flags.corpus.separate_documents) settings["--separate-documents"] = "on";
+  const bool copies_files = base && base->tokenizer_files.contains("tokenizer.json") &&
+                            !quern::detail::needs_plain_class(data.tokenizer.value().pipeline());
+  const std::optional<quern::Tokenizer> written = copies_files ? std::nullopt : data.tokenizer;
   const auto save = [&](const std::filesystem::path& out) {
-    const bool copies_files = base && base->tokenizer_files.contains("tokenizer.json") &&
-                              !quern::detail::needs_plain_class(data.tokenizer.value().pipeline());
-    quern::save_pretrained(model, out / "model", copies_files ? std::nullopt : data.tokenizer,
-                           {.stop_ids = data.stop_ids});
+    quern::save_pretrained(model, out / "model", written, {.stop_ids = data.stop_ids});
     return out / "model";
   };
   quern::Settings details{
       {"the training files", listed(flags.corpus.data.empty() ? flags.corpus.text : flags.corpus.data)}};
   if (base) details["--init-from"] = flags.init_from;
   std::optional<Sampling> sampling;
-  if (data.tokenizer) sampling = Sampling{*data.tokenizer, {.temperature = 0.8, .ignore_eos = true}, 16};
-  run.train(model, optimizer,
-            {.training = data.training,
-             .validation = data.validation,
-             .steps = flags.run.steps,
-             .settings = settings,
-             .details = details,
-             .sampling = sampling,
-             .evaluate_first = base.has_value(),
-             .prefetch = !flags.corpus.data.empty(),
-             .base_checksum = base ? model.source()->checksum : "",
-             .save = save});
+  const auto prompt = [&] {
+    return prompt_in(quern::detail::sample_of(data.validation.size() > 0 ? data.validation : data.training, 0), 16);
+  };
+  if (data.tokenizer) sampling = Sampling{*data.tokenizer, {.temperature = 0.8, .ignore_eos = true}, prompt};
+  Task task{
+      .steps = flags.run.steps,
+      .settings = settings,
+      .details = details,
+      .sampling = sampling,
+      .evaluate_first = base.has_value(),
+      .prefetch = !flags.corpus.data.empty(),
+      .base_checksum = base ? model.source()->checksum : "",
+      .save = save,
+      .describe = [&](const auto& checkpoint) { quern::describe_model(model, checkpoint, written, data.stop_ids); }};
+  flags.teacher.teach(task, data.training, data.validation, flags.run.eval_tokens, run);
+  run.train(model, optimizer, task);
 }
 
 }  // namespace train

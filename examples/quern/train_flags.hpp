@@ -8,12 +8,14 @@
 #include "corpus.hpp"
 #include "quern/models/decoder_config.hpp"
 #include "run_flags.hpp"
+#include "teacher.hpp"
 
 namespace program::train {
 
 struct Flags {
   RunFlags run;
   CorpusFlags corpus;
+  TeacherFlags teacher;
   quern::DecoderConfig model{.layers = 4};
   std::string tokenizer, init_from, family = "llama";
   std::vector<std::string> val_data;
@@ -23,7 +25,8 @@ struct Flags {
 
     command.option_defaults()->group("Data");
     corpus.add_to(command);
-    command.add_option("--tokenizer", tokenizer, "bytes, the default for --text, or a tokenizer.json or its folder");
+    command.add_option("--tokenizer", tokenizer,
+                       "bytes, or a tokenizer.json or its folder; for --text the teacher's, or else bytes");
     command.add_option("--val-data", val_data, "Shards to validate on, in place of a part of the data")
         ->type_name("GLOB")
         ->excludes("--val-fraction");
@@ -53,6 +56,12 @@ struct Flags {
          }) {
       size->excludes(base);
     }
+
+    command.option_defaults()->group("Distillation");
+    teacher.add_to(command);
+    add_real(command, "--temperature", teacher.temperature, "Softens both models' predictions")
+        ->default_str("1")
+        ->needs("--teacher");
   }
 };
 

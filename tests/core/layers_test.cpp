@@ -10,8 +10,9 @@
 
 namespace quern::test::layers {
 
-constexpr std::array<std::string_view, 14> order{"core",   "io",    "text", "data",  "tensor", "backend", "nn",
-                                                 "models", "optim", "dist", "train", "infer",  "testing", "compiled"};
+constexpr std::array<std::string_view, 15> order{"core",    "io",   "text",   "data",    "tensor",
+                                                 "backend", "nn",   "models", "optim",   "dist",
+                                                 "infer",   "eval", "train",  "testing", "compiled"};
 
 auto level_of(const std::string& header) {
   return std::find(order.begin(), order.end(), header.substr(0, header.find_first_of("/."))) - order.begin();

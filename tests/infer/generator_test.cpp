@@ -37,6 +37,43 @@ struct Counter {
 
 Decoder<Cpu> small_model(std::size_t family = 0) { return scrambled<Cpu>(every_family()[family]); }
 
+TEST_CASE("equal prompts are read once, and a later request copies a running one's start") {
+  for (const DecoderConfig& config : every_family()) {
+    const Decoder<Cpu> model = scrambled<Cpu>(config);
+    const Ids prompt = random_ids(22, 11, 1);
+    Generator generator(model, {}, {.max_sequences = 4, .chunk = 8});
+    const std::vector<Generation> together = generator.generate_batch({prompt, {3}, prompt, prompt}, {.max_tokens = 6});
+    for (const std::uint64_t seed : {0, 2, 3}) {
+      CHECK(together[seed].ids == Generator(model).generate(prompt, {.max_tokens = 6, .seed = seed}).ids);
+      CHECK(together[seed].reused_tokens == (seed == 0 ? 0 : 22));
+    }
+  }
+  const Decoder<Cpu> model = small_model();
+  Ids prompt = random_ids(22, 11, 1);
+  Generator generator(model);
+  generator.submit(prompt, {.max_tokens = 9});
+  generator.step();
+  prompt[20] = (prompt[20] + 1) % 11;
+  const Generation later = generator.generate(prompt, {.max_tokens = 4});
+  CHECK(later.reused_tokens == 20);
+  CHECK(later.ids == Generator(model).generate(prompt, {.max_tokens = 4}).ids);
+}
+
+TEST_CASE("a request that waits for another with its prompt goes on if that one is cancelled") {
+  const Decoder<Cpu> model = small_model();
+  const Ids prompt = random_ids(22, 11, 1);
+  Generator generator(model, {}, {.chunk = 8});
+  const Index first = generator.submit(prompt, {.max_tokens = 4});
+  generator.submit(prompt, {.max_tokens = 4});
+  generator.step();
+  generator.cancel(first);
+  Ids last;
+  while (generator.busy()) {
+    for (const Generation& result : generator.step()) last = result.ids;
+  }
+  CHECK(last == Generator(model).generate(prompt, {.max_tokens = 4}).ids);
+}
+
 TEST_CASE("texts are the same in a batch, alone, and without a cache") {
   std::vector<Ids> prompts;
   for (const Index length : {1, 19, 3, 2, 3, 7, 8}) prompts.push_back(random_ids(length, 11, prompts.size()));

@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -82,6 +83,22 @@ std::vector<T> gather_values(C& ranks, const T& value) {
   return values;
 }
 
+/// Every rank's list, in their order. The lists may differ in length.
+template <Communicator C, class T>
+  requires std::is_trivially_copyable_v<T>
+std::vector<std::vector<T>> gather_lists(C& ranks, std::vector<T> own) {
+  const std::vector<std::size_t> sizes = gather_values(ranks, own.size());
+  own.resize(std::ranges::max(sizes));
+  std::vector<std::vector<T>> lists(sizes.size());
+  if (own.empty()) return lists;
+  const std::vector<std::byte> bytes = ranks.exchange(std::as_bytes(std::span(own)));
+  for (std::size_t rank = 0; rank < sizes.size(); ++rank) {
+    std::memcpy(static_cast<void*>(own.data()), &bytes[rank * own.size() * sizeof(T)], own.size() * sizeof(T));
+    lists[rank].assign(own.begin(), own.begin() + sizes[rank]);
+  }
+  return lists;
+}
+
 /// Whether the condition holds on any rank. All get the same answer, and none gets it before all have asked.
 template <Communicator C>
 bool on_any_rank(C& ranks, bool condition) {
@@ -90,6 +107,23 @@ bool on_any_rank(C& ranks, bool condition) {
 }
 
 namespace detail {
+
+/// Any Communicator, for code that is compiled once. It refers to the one that it is made from.
+class AnyRanks {
+ public:
+  template <Communicator C>
+    requires(!std::same_as<C, AnyRanks>)
+  AnyRanks(C& ranks)
+      : rank_(ranks.rank()), size_(ranks.size()), exchange_([&ranks](auto bytes) { return ranks.exchange(bytes); }) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  std::vector<std::byte> exchange(std::span<const std::byte> bytes) const { return exchange_(bytes); }
+
+ private:
+  int rank_, size_;
+  std::function<std::vector<std::byte>(std::span<const std::byte>)> exchange_;
+};
 
 /// A column-major tensor would be copied, and what arrived in the copy lost.
 template <Backend B>

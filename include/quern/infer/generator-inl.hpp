@@ -5,17 +5,14 @@
 
 #include "quern/core/compiled.hpp"
 #include "quern/infer/generator.hpp"
-#include "quern/text/tokenizer/pipeline.hpp"
+#include "quern/text/tokenizer/encode_start.hpp"
 
 namespace quern {
 
 QUERN_INLINE std::vector<TokenId> Generator::encode(std::string_view prompt, bool allow_special) const {
   detail::require(tokenizer_.has_value(), "generate: a prompt of text needs a Generator that has a tokenizer");
   detail::require(!prompt.empty(), "generate: the prompt is empty");
-  std::vector<TokenId> ids = tokenizer_->encode(prompt, {.allow_special = allow_special, .post_process = true});
-  // What the tokenizer puts after a text would tell the model that there is nothing to continue.
-  ids.resize(ids.size() - tokenizer_->pipeline().trailing_ids.size());
-  return ids;
+  return detail::encode_start(*tokenizer_, prompt, allow_special);
 }
 
 QUERN_INLINE Generation Generator::generate(std::span<const TokenId> prompt, const GenerateOptions& options) {

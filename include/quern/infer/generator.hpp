@@ -21,7 +21,8 @@ struct GeneratorOptions {
 };
 
 /// Continues prompts in batches that they join and leave at any step. A finished text stays in the cache, so a prompt
-/// that starts like it is read only from where they differ. One thread at a time uses it. The model must outlive it.
+/// that starts like it is read only from where they differ, and equal prompts are read once. One thread at a time uses
+/// it. The model must outlive it.
 class Generator {
  public:
   /// Without a tokenizer it takes and gives only ids.

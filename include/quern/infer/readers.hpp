@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "quern/models/model.hpp"
@@ -35,6 +36,8 @@ class Reader {
   virtual void read(std::span<const CacheFeed> feeds, std::span<float> logits) = 0;
   /// Cuts a slot's sequence to `length`, or further if it cannot go on from there, and returns what is left.
   virtual Index rewind(Index slot, Index length) = 0;
+  /// Makes the sequence in one slot a copy of that in another.
+  virtual void fork(Index from, Index to) = 0;
   /// Whether a sequence can be rewound only to where `snapshot` was called.
   virtual bool needs_snapshots() const { return false; }
   virtual void snapshot(Index /*slot*/) {}
@@ -119,6 +122,11 @@ class CachedReader final : public ModelReader<M> {
     cache_.rewind(slot, cache_.rewindable(slot, length));
     return cache_.length(slot);
   }
+  void fork(Index from, Index to) override {
+    cache_.fork(from, to);
+    read_for_.resize(std::max<Index>(std::ssize(read_for_), to + 1));
+    read_for_[to] = read_for_[from];
+  }
   bool needs_snapshots() const override { return cache_.is_recurrent(); }
   void snapshot(Index slot) override { cache_.snapshot(slot); }
   void reserve(Index slots, Index tokens) override { cache_.reserve(slots, tokens); }
@@ -151,6 +159,10 @@ class UncachedReader final : public ModelReader<M> {
   Index rewind(Index slot, Index length) override {
     text_in(slot).resize(length);
     return length;
+  }
+  void fork(Index from, Index to) override {
+    std::vector<TokenId> copy = text_in(from);
+    text_in(to) = std::move(copy);
   }
   void reserve(Index /*slots*/, Index /*tokens*/) override {}
   Index kept_of(Index context) const override { return context; }

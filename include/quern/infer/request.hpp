@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -55,6 +56,7 @@ struct Generation {
   Index decode_steps = 0;      ///< one for each id drawn after the first
   /// The time of the passes that it took part in, up to its first id and after.
   double prefill_seconds = 0, decode_seconds = 0;
+  std::optional<TokenId> stop_id{};  ///< the one that ended it
 
   double prefill_tokens_per_s() const { return rate(prompt_tokens - reused_tokens, prefill_seconds); }
   double decode_tokens_per_s() const { return rate(decode_steps, decode_seconds); }

@@ -68,6 +68,45 @@ QUERN_INLINE Index Scheduler::choose_slot(const Sequence& sequence) {
   return best < 0 ? std::ssize(held_) - 1 : best;
 }
 
+QUERN_INLINE void Scheduler::copy_best_start(const Sequence& sequence) {
+  constexpr Index worth_a_copy = 16;
+  if (reader_->needs_snapshots()) return;  // The copy could not be rewound to where the two part.
+  Index best = sequence.slot, most = shared_start(best, sequence) + worth_a_copy;
+  for (const Sequence& other : running) {
+    if (shared_start(other.slot, sequence) < most) continue;
+    best = other.slot;
+    most = shared_start(best, sequence) + 1;
+  }
+  if (best == sequence.slot) return;
+  held_[sequence.slot].clear();  // as the slot will be, if memory runs out
+  reader_->fork(best, sequence.slot);
+  held_[sequence.slot] = held_[best];
+}
+
+QUERN_INLINE bool Scheduler::are_twins(const Sequence& a, const Sequence& b) {
+  return &a != &b && !a.started() && !b.started() && !a.finished() && !b.finished() &&
+         std::ranges::equal(a.visible(), b.visible());
+}
+
+QUERN_INLINE bool Scheduler::waits_for_twin(const Sequence& sequence) const {
+  for (auto other = running.begin(); !sequence.started() && &*other != &sequence; ++other) {
+    if (are_twins(*other, sequence)) return true;
+  }
+  return false;
+}
+
+QUERN_INLINE void Scheduler::start_twins(const Sequence& sequence, std::span<const float> logits) {
+  std::vector<float> copy;
+  for (Sequence& twin : running) {
+    if (!are_twins(sequence, twin)) continue;
+    reader_->fork(sequence.slot, twin.slot);
+    held_[twin.slot] = held_[sequence.slot];
+    twin.result.reused_tokens = twin.result.prompt_tokens;
+    copy.assign(logits.begin(), logits.end());
+    advance(twin, copy);
+  }
+}
+
 QUERN_INLINE void Scheduler::admit() {
   for (Sequence& sequence : waiting) sequence.ask_whether_to_stop();
   retire(waiting);
@@ -78,6 +117,7 @@ QUERN_INLINE void Scheduler::admit() {
     Sequence& sequence = waiting.front();
     sequence.slot = choose_slot(sequence);
     running.splice(running.end(), waiting, waiting.begin());
+    if (!waits_for_twin(sequence)) copy_best_start(sequence);
     rewind_for(sequence);
     sequence.result.reused_tokens = std::ssize(held_[sequence.slot]);
     tokens = std::max(tokens, sequence.result.prompt_tokens + std::min(sequence.tokens_left(), likely_reply));
@@ -90,7 +130,7 @@ QUERN_INLINE Scheduler::Group Scheduler::prefill_group() {
   Index longest = 0, tokens = 0;
   Index fixed = 0;  // A sequence that has begun cannot be padded, so its feed sets the length.
   for (Sequence& sequence : running) {
-    if (unread(sequence) <= 1) continue;
+    if (unread(sequence) <= 1 || waits_for_twin(sequence)) continue;
     const Index length = piece(sequence);
     const Index padded = std::max(longest, length);
     const Index rows = padded * (std::ssize(group) + 1);
@@ -108,7 +148,7 @@ QUERN_INLINE Scheduler::Group Scheduler::prefill_group() {
 QUERN_INLINE Scheduler::Group Scheduler::decode_group() {
   Group group;
   for (Sequence& sequence : running) {
-    if (unread(sequence) == 1) group.push_back(&sequence);
+    if (unread(sequence) == 1 && !waits_for_twin(sequence)) group.push_back(&sequence);
   }
   return group;
 }
@@ -135,7 +175,10 @@ QUERN_INLINE void Scheduler::run(const Group& group) {
     for (const CacheFeed& feed : feeds)
       held_[feed.slot].insert(held_[feed.slot].end(), feed.ids.begin(), feed.ids.end());
     for (Index i = 0, row = 0; i < std::ssize(group); ++i) {
-      if (feeds[i].outputs > 0) advance(*group[i], std::span(logits_).subspan(row++ * limits_.vocab, limits_.vocab));
+      if (feeds[i].outputs == 0) continue;
+      const std::span<float> logits = std::span(logits_).subspan(row++ * limits_.vocab, limits_.vocab);
+      if (!group[i]->started()) start_twins(*group[i], logits);
+      advance(*group[i], logits);
     }
   } catch (...) {
     forget();  // Some layers may lack the new tokens, and some sequences have lost their logits.

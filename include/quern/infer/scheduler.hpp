@@ -50,7 +50,17 @@ class Scheduler {
   /// The free slot that holds most of the prompt, or else a new one.
   Index choose_slot(const Sequence& sequence);
 
+  /// Copies the slot of a running sequence, if that holds much more of this one's prompt than its own.
+  void copy_best_start(const Sequence& sequence);
+
   void admit();
+
+  /// Whether neither has drawn an id yet, and they have the same prompt. The first then reads it for both.
+  static bool are_twins(const Sequence& a, const Sequence& b);
+  bool waits_for_twin(const Sequence& sequence) const;
+
+  /// Gives the twins of a sequence that has just read its prompt copies of its slot and logits.
+  void start_twins(const Sequence& sequence, std::span<const float> logits);
 
   /// The oldest unread prompt, and any others that fit into the same chunk with little padding.
   Group prefill_group();

@@ -28,6 +28,7 @@ QUERN_INLINE void Sequence::advance(std::span<float> logits) {
     const TokenId id = sample_token(logits, visible(), options_, random_);
     if (std::count(options_.stop_ids.begin(), options_.stop_ids.end(), id) > 0) {
       finish_ = FinishReason::stop_id;
+      result.stop_id = id;
       return;
     }
     ids_.push_back(id);

@@ -42,6 +42,17 @@ struct Pipe {
   Descriptor reading, writing;
 };
 
+/// Returns false at the end.
+inline bool append_from_pipe(const Descriptor& pipe, std::string& bytes) {
+  std::array<char, 1 << 16> buffer{};
+  ssize_t count = -1;
+  while ((count = ::read(pipe.get(), buffer.data(), buffer.size())) < 0) {
+    if (errno != EINTR) fail_on_file("read", "a pipe");
+  }
+  bytes.append(buffer.data(), count);
+  return count > 0;
+}
+
 class ChildProcess {
  public:
   struct Result {
@@ -77,27 +88,17 @@ class ChildProcess {
   }
 
   /// Appends what it prints next. Returns false at the end.
-  bool read(std::string& bytes) { return append_from(output_, bytes); }
+  bool read(std::string& bytes) { return append_from_pipe(output_, bytes); }
 
   /// Call it once the output has ended.
   Result finish() {
     std::string errors;
-    while (append_from(errors_, errors)) {
+    while (append_from_pipe(errors_, errors)) {
     }
     return {wait() == 0, errors.substr(0, errors.find('\n'))};
   }
 
  private:
-  static bool append_from(const Descriptor& pipe, std::string& bytes) {
-    std::array<char, 1 << 16> buffer{};
-    ssize_t count = -1;
-    while ((count = ::read(pipe.get(), buffer.data(), buffer.size())) < 0) {
-      if (errno != EINTR) fail_on_file("read", "a pipe");
-    }
-    bytes.append(buffer.data(), count);
-    return count > 0;
-  }
-
   int wait() {
     int status = 0;
     while (::waitpid(process_, &status, 0) < 0 && errno == EINTR) {

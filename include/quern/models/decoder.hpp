@@ -15,6 +15,7 @@
 #include "quern/models/model.hpp"
 #include "quern/models/model_source.hpp"
 #include "quern/models/own_weights.hpp"
+#include "quern/models/prefix_tree.hpp"
 #include "quern/models/scored_tokens.hpp"
 #include "quern/nn/module.hpp"
 #include "quern/nn/rotary.hpp"
@@ -57,6 +58,10 @@ class Decoder : public Module<B> {
 
   /// The log-probability [rows, length] of each of the batch's labels, or 0 where a label carries no weight.
   Tensor<B> log_probabilities(const Batch& batch, double temperature = 1) const;
+
+  /// The log-probability of each label that carries weight, in order. A start that samples share is computed once.
+  /// Zeros follow, up to `label_capacity`.
+  Tensor<B> score_labels(std::span<const Sample> samples, double temperature = 1) const;
 
   /// What the head multiplies, as [rows, length, width]. The batch's labels are not used, and may be left out.
   Tensor<B> hidden_states(const Batch& batch) const;
@@ -113,7 +118,8 @@ class Decoder : public Module<B> {
   void advance(Flow& flow, const Layouts& layouts, std::size_t first, std::size_t last, const Tensor<B>& wanted) const;
 
   /// `longest` is the length that RoPE is scaled for, and `counted` is as in SequenceLayout.
-  Flow read(const Batch& batch, const Tensor<B>& wanted, Index longest, const Tensor<B>& counted = {}) const;
+  Flow read(const Batch& batch, const Tensor<B>& wanted, Index longest, const Tensor<B>& counted = {},
+            const detail::TokenPaths<B>& paths = {}) const;
 
   /// What the head multiplies: the `wanted` rows of [sequences * length, width], or all of them.
   Tensor<B> final_states(const Batch& batch, const Tensor<B>& wanted, Index longest) const {
@@ -276,11 +282,11 @@ void Decoder<B>::advance(Flow& flow, const Layouts& layouts, std::size_t first, 
 }
 
 template <Backend B>
-auto Decoder<B>::read(const Batch& batch, const Tensor<B>& wanted, Index longest, const Tensor<B>& counted) const
-    -> Flow {
+auto Decoder<B>::read(const Batch& batch, const Tensor<B>& wanted, Index longest, const Tensor<B>& counted,
+                      const detail::TokenPaths<B>& paths) const -> Flow {
   detail::require(!positions_ || longest_in(batch) <= context(), "the model has learned ", context(),
                   " positions, so it cannot read a sequence of ", longest_in(batch));
-  SequenceLayout<B> plain{.sequences = batch.rows, .length = batch.length, .counted = counted};
+  SequenceLayout<B> plain{.sequences = batch.rows, .length = batch.length, .counted = counted, .paths = paths};
   if (!batch.positions.empty()) plain.document_positions = op_.upload(batch.positions, {batch.rows, batch.length});
   const Tensor<B> ids = op_.upload(batch.inputs, {std::ssize(batch.inputs)});
   const Tensor<B> positions = plain.document_positions ? plain.document_positions : op_.iota({1, batch.length}, 1);
@@ -319,6 +325,23 @@ Tensor<B> Decoder<B>::log_probabilities(const Batch& batch, double temperature) 
   const Tensor<B> labels = op_.upload(batch.labels, {std::ssize(batch.labels)});
   const HeadOptions options{.temperature = temperature, .cap = architecture().head.cap};
   return op_.reshape(quern::log_probabilities(head_, states, labels, options), {batch.rows, batch.length});
+}
+
+template <Backend B>
+Tensor<B> Decoder<B>::score_labels(std::span<const Sample> samples, double temperature) const {
+  detail::PrefixTree tree(samples, vocab(), detail::token_bucket<B>);
+  const Index capacity = label_capacity<B>(std::ssize(tree.labels));
+  tree.labels.resize(capacity, ignored_label);
+  tree.scored.resize(capacity);
+  const auto list = [&](const auto& values) { return op_.upload(values, {std::ssize(values)}); };
+  const auto row = [&](const auto& values) { return op_.upload(values, {1, std::ssize(values)}); };
+  detail::TokenPaths<B> paths;
+  if (!tree.path_tokens.empty())
+    paths = {row(tree.path_tokens), row(tree.path_positions), row(tree.path_reach), list(tree.first_places)};
+  const Batch tokens{1, std::ssize(tree.ids), tree.ids, {}, tree.positions};
+  const Flow flow = read(tokens, list(tree.scored), tree.longest, {}, paths);
+  return quern::log_probabilities(head_, before_head(flow.x), list(tree.labels),
+                                  {.temperature = temperature, .cap = architecture().head.cap});
 }
 
 template <Backend B>

@@ -74,7 +74,9 @@ class DecoderLayer {
     const Op<B> op(in.x.backend());
     LayerFlow<B> out;
     layout.shared = lends_keys_ ? &out.shared : in.shared.keys ? &in.shared : nullptr;
-    Tensor<B> x = std::move(in.x), mixed = mixer_->mix(normed(before_mixer_, x), layout);
+    Tensor<B> x = std::move(in.x);
+    Tensor<B> mixed = layout.paths.tokens ? mixer_->mix_along_paths(normed(before_mixer_, x), layout)
+                                          : mixer_->mix(normed(before_mixer_, x), layout);
     const bool drops_late = experts_ && layout.counted;  // Every token counts toward the experts' load.
     for (Tensor<B>* rows : {&x, &mixed, &in.own_input}) {
       if (wanted && *rows && !drops_late) *rows = op.embedding(*rows, wanted);

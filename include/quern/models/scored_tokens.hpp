@@ -9,6 +9,16 @@
 #include "quern/data/batch.hpp"
 #include "quern/tensor/buckets.hpp"
 
+namespace quern {
+
+/// The size of a tensor that has a value for each of so many labels. Only a CompilingBackend pads it.
+template <Backend B>
+constexpr Index label_capacity(Index labels) {
+  return bucket_above<B>(std::max<Index>(labels, 1));
+}
+
+}  // namespace quern
+
 namespace quern::detail {
 
 /// Counts of tokens are rounded up, so that a backend sees few shapes.

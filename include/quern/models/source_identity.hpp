@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "quern/data/prepare/digest.hpp"
 #include "quern/io/checksum.hpp"
@@ -60,6 +61,14 @@ inline std::string fingerprint_of(const DecoderConfig& config,
     release_pages(mapped);
   }
   return digest.text();
+}
+
+inline std::string fingerprint_of(const DecoderConfig& config, const std::vector<SafetensorsReader>& files) {
+  std::map<std::string, std::span<const std::byte>> tensors;  // by name, so that the split into files does not count
+  for (const SafetensorsReader& file : files) {
+    for (const auto& [name, entry] : file.entries()) tensors.emplace(name, entry.bytes);
+  }
+  return fingerprint_of(config, tensors);
 }
 
 inline void require_unchanged(const ModelSource& source, bool is_same) {

@@ -115,9 +115,15 @@ class KvCache {
     slots_[to] = {};  // It stays empty if memory runs out.
     const Tensor<B> source = place_of(from), target = place_of(to);
     for (const auto& cache : layers_) {
-      std::vector<Tensor<B>> all = cache.states;
-      all.insert(all.end(), {cache.keys, cache.values});
-      for (const Tensor<B>& held : all) op_.update_slice(held, op_.slice(held, 0, source, 1), 0, target);
+      for (const Tensor<B>& held : cache.states) op_.update_slice(held, op_.slice(held, 0, source, 1), 0, target);
+      // Only the rows that have been written are copied.
+      const Index capacity = cache.keys.shape()[1], used = std::min(bucket_above<B>(slots_[from].furthest), capacity);
+      if (used == 0 || cache.keys.size() == 0) continue;
+      const Tensor<B> first_source = place_of(from * capacity), first_target = place_of(to * capacity);
+      for (const Tensor<B>& rings : {cache.keys, cache.values}) {
+        const Tensor<B> rows = op_.reshape(rings, {std::ssize(slots_) * capacity, -1});
+        op_.update_slice(rows, op_.slice(rows, 0, first_source, used), 0, first_target);
+      }
     }
     slots_[to] = slots_[from];
   }

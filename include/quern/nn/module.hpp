@@ -50,6 +50,16 @@ class Module {
     return std::any_of(matrices().begin(), matrices().end(), [](const auto& matrix) { return matrix.is_adapted(); });
   }
 
+  /// The one that is attached, which is empty if there is none.
+  Adapter<B> attached_adapter() const {
+    Adapter<B> attached;
+    for (const WeightMatrix<B>& matrix : matrices()) {
+      if (matrix.update()) attached.updates.emplace(matrix.name(), *matrix.update());
+      if (matrix.trained_rows() != nullptr) attached.rows.emplace(matrix.name(), *matrix.trained_rows());
+    }
+    return attached;
+  }
+
   /// Adds the attached adapter into the weights, and detaches it. A quantized matrix that it changes becomes frozen
   /// floats, since rounding it again would erase a small update. Running out of memory leaves it merged in part.
   void merge_adapter();
@@ -124,6 +134,24 @@ class Module {
   }
 
   ParameterFactory<B> make_;
+};
+
+/// While it lives, the model computes as its base does, with no copy of any weight. Call no `backward` meanwhile.
+template <Backend B>
+class [[nodiscard]] WithoutAdapter {
+ public:
+  explicit WithoutAdapter(const Module<B>& model) : matrices_(model.matrices()), held_(matrices_.size()) { swap(); }
+  WithoutAdapter(const WithoutAdapter&) = delete;
+  WithoutAdapter& operator=(const WithoutAdapter&) = delete;
+  ~WithoutAdapter() { swap(); }
+
+ private:
+  void swap() {
+    for (std::size_t i = 0; i < held_.size(); ++i) detail::MatrixAccess<B>::swap_adaptation(matrices_[i], held_[i]);
+  }
+
+  std::vector<WeightMatrix<B>> matrices_;
+  std::vector<typename detail::MatrixAccess<B>::Adaptation> held_;
 };
 
 template <Backend B>

@@ -117,21 +117,7 @@ class WeightMatrix {
 
   /// x [..., inputs] times the matrix transposed, plus an optional residual.
   Tensor<B> multiply(const Tensor<B>& x, Tensor<B> residual = {}) const {
-    const Op<B>& op = state_->op;
-    if (state_->observer) state_->observer(x);
-    Tensor<B> y;
-    if (multiplies_in_int8()) {
-      const bool trains = parameter() && !parameter()->frozen();
-      y = (op.*state_->int8_training->linear)(x, int8_weights(), std::move(residual),
-                                              {.float_output = state_->feeds_softmax && trains});
-    } else if (parameter()) {
-      y = op.linear(x, parameter()->value(), std::move(residual));
-    } else {
-      y = state_->encoded->multiply(x, state_->int8_activations);
-      if (residual) y = op.add(std::move(y), std::move(residual));
-    }
-    if (const auto& patch = state_->patch) y = patch->to_product(std::move(y), x, own_rows(patch->ids));
-    return update() ? state_->add_update(*update(), x, std::move(y), {}) : y;
+    return product(x, std::move(residual), multiplies_in_int8());
   }
 
   /// For a stack: each group of the rows of x times its own matrix, as in Op::grouped_linear.
@@ -209,6 +195,24 @@ class WeightMatrix {
                             const Tensor<B>& sizes) = nullptr;
   };
 
+  Tensor<B> product(const Tensor<B>& x, Tensor<B> residual, bool in_int8) const {
+    const Op<B>& op = state_->op;
+    if (state_->observer) state_->observer(x);
+    Tensor<B> y;
+    if (in_int8) {
+      const bool trains = parameter() && !parameter()->frozen();
+      y = (op.*state_->int8_training->linear)(x, int8_weights(), std::move(residual),
+                                              {.float_output = state_->feeds_softmax && trains});
+    } else if (parameter()) {
+      y = op.linear(x, parameter()->value(), std::move(residual));
+    } else {
+      y = state_->encoded->multiply(x, state_->int8_activations);
+      if (residual) y = op.add(std::move(y), std::move(residual));
+    }
+    if (const auto& patch = state_->patch) y = patch->to_product(std::move(y), x, own_rows(patch->ids));
+    return update() ? state_->add_update(*update(), x, std::move(y), {}) : y;
+  }
+
   Tensor<B> own_rows(const Tensor<B>& ids) const {
     const Op<B>& op = state_->op;
     if (parameter()) return op.embedding(parameter()->value(), ids);
@@ -229,6 +233,21 @@ struct MatrixAccess {
   /// Shows `observer` each input of multiply(), until it is replaced by an empty one.
   static void observe(const WeightMatrix<B>& matrix, std::function<void(const Tensor<B>& x)> observer) {
     matrix.state_->observer = std::move(observer);
+  }
+
+  static Tensor<B> multiply_without_int8(const WeightMatrix<B>& matrix, const Tensor<B>& x) {
+    return matrix.product(x, {}, false);
+  }
+
+  /// What an adapter adds to a matrix.
+  struct Adaptation {
+    std::optional<LowRankUpdate<B>> update{};
+    std::shared_ptr<const RowPatch<B>> patch{};
+  };
+
+  static void swap_adaptation(const WeightMatrix<B>& matrix, Adaptation& other) {
+    matrix.state_->update.swap(other.update);
+    matrix.state_->patch.swap(other.patch);
   }
 
   static Tensor<B> loss_in_int8(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels) {

@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -24,9 +25,10 @@ concept SavableOptimizer = requires(O& optimizer, const std::filesystem::path& p
 };
 
 /// Makes a new folder, wholly or not at all. The record's step and draws are taken from the optimizer. With a
-/// ShardedOptimizer every rank calls it, and rank 0 alone writes.
+/// ShardedOptimizer every rank calls it, and rank 0 alone writes. `add_files` may put more into the folder.
 template <SavableOptimizer O>
-void save_checkpoint(const std::filesystem::path& path, O& optimizer, CheckpointRecord record = {}) {
+void save_checkpoint(const std::filesystem::path& path, O& optimizer, CheckpointRecord record = {},
+                     const std::function<void(const std::filesystem::path& folder)>& add_files = {}) {
   if (detail::ranks_of(optimizer).rank() != 0) return optimizer.save({});
   detail::AtomicFolder folder(path);
   optimizer.save(folder.temporary() / detail::checkpoint_optimizer_name);
@@ -34,6 +36,7 @@ void save_checkpoint(const std::filesystem::path& path, O& optimizer, Checkpoint
   for (const auto& parameter : optimizer.parameters())
     detail::add_tensor(weights, parameter.name(), parameter.master());
   weights.save(folder.temporary() / detail::checkpoint_weights_name);
+  if (add_files) add_files(folder.temporary());
   record.step = optimizer.steps();
   if (!optimizer.parameters().empty())
     record.random_draws = static_cast<Index>(optimizer.parameters()[0].backend().random_state().draws);

@@ -40,9 +40,10 @@ QUERN_INLINE void write_checkpoint_record(const std::filesystem::path& folder, c
             {"fixed", record.settings.fixed},
             {"adjustable", record.settings.adjustable}};
   if (record.random_draws > 0) json["random_draws"] = record.random_draws;
-  for (const char* name : checkpoint_tensor_files) {
-    json["files"][name] = {{"bytes", InputFile(folder / name).size()},
-                           {"xxh64", checksum_of_file(folder / name).text()}};
+  for (const std::filesystem::path& file : list_folder(folder)) {
+    if (is_folder(file)) continue;
+    json["files"][file.filename().string()] = {{"bytes", InputFile(file).size()},
+                                               {"xxh64", checksum_of_file(file).text()}};
   }
   json["xxh64"] = checksum_of_record(json);
   write_file(folder / checkpoint_record_name, print_json(json, 2) + "\n");
@@ -90,8 +91,9 @@ QUERN_INLINE void CheckpointFolder::read_fields() try {
              json_.at("milestone").get<bool>(),
              {json_.at("fixed").get<Settings>(), json_.at("adjustable").get<Settings>()},
              json_.contains("random_draws") ? stored_count(json_, "random_draws") : 0};
-  for (const char* name : checkpoint_tensor_files) {
-    const Json& file = json_.at("files").at(name);
+  for (const char* name : checkpoint_tensor_files) require(json_.at("files").contains(name), "it does not list ", name);
+  for (const auto& [name, file] : json_.at("files").items()) {
+    require(is_plain_name(name), "it lists a file outside the checkpoint");
     files_[name] = {stored_count(file, "bytes"), file.at("xxh64").get<std::string>()};
   }
 } catch (const Json::exception& error) {

@@ -11,6 +11,7 @@
 #include "quern/io/json.hpp"
 #include "quern/io/mapped_file.hpp"
 #include "quern/io/progress.hpp"
+#include "quern/models/checkpoint_names.hpp"
 
 namespace quern {
 
@@ -45,14 +46,10 @@ namespace detail {
 /// Each difference in words, such as "the seed was 0, and is now 1".
 std::vector<std::string> list_changes(const Settings& before, const Settings& now);
 
-inline constexpr const char* checkpoint_record_name = "checkpoint.json";
-inline constexpr const char* checkpoint_weights_name = "weights.safetensors";
-inline constexpr const char* checkpoint_optimizer_name = "optimizer.safetensors";
-
 /// The record has no fractions, so its compact form, with the keys in order, is the same from every JSON library.
 std::string checksum_of_record(Json record);
 
-/// The tensors' files must be in the folder already.
+/// The other files must be in the folder already.
 void write_checkpoint_record(const std::filesystem::path& folder, const CheckpointRecord& record);
 
 /// A checkpoint whose record is intact. Its tensors have not been looked at.

@@ -1,6 +1,7 @@
 // The definitions for metrics.hpp.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
@@ -14,6 +15,14 @@ namespace detail {
 
 inline constexpr int metrics_version = 1;
 
+inline constexpr std::string_view val_prefix = "val_", initial_val_prefix = "initial_val_";
+
+QUERN_INLINE bool can_name_measure(std::string_view name) {
+  constexpr std::array<std::string_view, 11> taken{"",   "step",     "loss",    "grad_norm", "tokens", "seconds",
+                                                   "lr", "lr_scale", "skipped", "terms",     "version"};
+  return std::ranges::count(taken, name) == 0 && !name.starts_with(val_prefix) && !name.starts_with(initial_val_prefix);
+}
+
 }  // namespace detail
 
 QUERN_INLINE std::string to_json_line(const StepMetrics& metrics) {
@@ -25,13 +34,21 @@ QUERN_INLINE std::string to_json_line(const StepMetrics& metrics) {
   std::string terms;
   for (const auto& [name, value] : metrics.terms)
     terms += (terms.empty() ? "" : ", ") + detail::print_json(name) + ": " + number(value);
+  std::string measures;
+  const auto add = [&](std::string_view prefix, const std::map<std::string, double>& values) {
+    for (const auto& [name, value] : values)
+      measures += ", " + detail::print_json(std::string(prefix) + name) + ": " + number(value);
+  };
+  add("", metrics.measures);
+  add(detail::val_prefix, metrics.val_measures);
+  add(detail::initial_val_prefix, metrics.initial_val_measures);
   return detail::message(
       "{\"step\": ", metrics.step, ", \"loss\": ", number(metrics.loss), ", \"grad_norm\": ", number(metrics.grad_norm),
       ", \"tokens\": ", metrics.tokens, ", \"seconds\": ", number(metrics.seconds),
       ", \"lr_scale\": ", number(metrics.lr_scale), metrics.lr ? ", \"lr\": " + number(*metrics.lr) : "",
       metrics.skipped ? ", \"skipped\": true" : "",
       metrics.val_loss ? ", \"val_loss\": " + number(*metrics.val_loss) : "",
-      metrics.initial_val_loss ? ", \"initial_val_loss\": " + number(*metrics.initial_val_loss) : "",
+      metrics.initial_val_loss ? ", \"initial_val_loss\": " + number(*metrics.initial_val_loss) : "", measures,
       terms.empty() ? "" : ", \"terms\": {" + terms + "}", ", \"version\": ", detail::metrics_version, "}\n");
 }
 
@@ -71,6 +88,16 @@ QUERN_INLINE std::vector<StepMetrics> read_metrics(std::string_view text, Index 
                    .val_loss = number("val_loss"),
                    .initial_val_loss = number("initial_val_loss"),
                    .lr = number("lr")});
+    for (const auto& [key, value] : line.items()) {
+      const auto take = [&, &name = key](std::string_view prefix, std::map<std::string, double>& values) {
+        if (name.starts_with(prefix) && can_name_measure(name.substr(prefix.size())))
+          values[name.substr(prefix.size())] = *number(name.c_str());
+      };
+      if ((!value.is_number() && !value.is_null()) || key.find('\0') != std::string::npos) continue;
+      take("", all.back().measures);
+      take(val_prefix, all.back().val_measures);
+      take(initial_val_prefix, all.back().initial_val_measures);
+    }
     if (!line.contains("terms") || !line["terms"].is_object()) return;
     for (const auto& [name, value] : line["terms"].items())
       all.back().terms[name] = value.is_number() ? value.get<double>() : nan;

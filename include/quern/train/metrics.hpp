@@ -17,7 +17,7 @@ namespace quern {
 /// What one step measured.
 struct StepMetrics {
   Index step = 0;   ///< from 1
-  double loss = 0;  ///< in nats a token, before the update
+  double loss = 0;  ///< the objective's, such as nats a token, before the update
   double grad_norm = 0;
   Index tokens = 0;
   double seconds = 0;    ///< of this step alone, without any evaluation
@@ -29,12 +29,17 @@ struct StepMetrics {
   /// The loss is finite, but far above both the first step's and that of a uniform guess. Training goes on.
   bool diverging = false;
   std::map<std::string, double> terms{};  ///< the Loss's extra terms, for a token and unweighted
+  /// The objective's own, such as "reward": of this step, and of the evaluations after it and before step 1.
+  std::map<std::string, double> measures{}, val_measures{}, initial_val_measures{};
 };
 
 /// One JSON object on one line. A number that is not finite is null, since JSON has no word for it.
 std::string to_json_line(const StepMetrics& metrics);
 
 namespace detail {
+
+/// A measure is a key of its line, so it cannot have the name of another, or start as those of evaluations do.
+bool can_name_measure(std::string_view name);
 
 /// Null for a line that is damaged or past the limits of JSON, since a log is not worth stopping a run for.
 Json parse_log_line(std::string_view line);

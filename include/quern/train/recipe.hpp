@@ -36,6 +36,13 @@ inline UpdateRecipe finetuning_recipe(const DecoderConfig& config, bool muon = f
   return {muon, 0.2 * adamw * std::sqrt(width), adamw};
 }
 
+/// For DPO and GRPO. Their signal is weak and the model already good, so the rates that teach new text would wreck it.
+inline UpdateRecipe alignment_recipe(const DecoderConfig& config, bool muon = false, bool trains_adapter = false) {
+  const UpdateRecipe usual = finetuning_recipe(config, muon, trains_adapter);
+  const double caution = trains_adapter ? 0.2 : 0.03;
+  return {muon, usual.muon_lr * caution, usual.adamw_lr * caution};
+}
+
 /// For `linear_schedule`: a warm-up, by default over a twentieth of the steps, and a fall to 0 over the last half.
 inline ScheduleOptions usual_schedule(Index steps, std::optional<Index> warmup_steps = {}) {
   const Index warmup = warmup_steps.value_or(steps / 20);

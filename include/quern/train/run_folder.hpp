@@ -19,7 +19,11 @@ inline constexpr const char* run_checkpoints_name = "checkpoints";
 inline constexpr const char* run_metrics_name = "metrics.jsonl";
 inline constexpr const char* run_page_name = "report.html";
 inline constexpr const char* run_samples_name = "report-samples.jsonl";
+inline constexpr const char* run_reference_name = "reference.safetensors";
 inline constexpr const char* run_events_name = "tensorboard";
+
+inline constexpr const char* steps_setting = "the number of steps";
+inline constexpr const char* base_model_setting = "the base model";  // its fingerprint
 
 bool holds_result(const std::filesystem::path& run);
 

@@ -1,43 +1,62 @@
-// The extra terms of a step's losses, summed over its micro-batches and ranks.
+// The terms and measures of some losses, summed over micro-batches and ranks.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "quern/dist/communicator.hpp"
-#include "quern/io/checksum.hpp"
 #include "quern/nn/loss.hpp"
 
 namespace quern::detail {
+
+struct Total {
+  double sum = 0;
+  Index count = 0;
+};
+
+/// By name. The ranks need not have the same names.
+struct LossTotals {
+  Total loss{};
+  Index tokens = 0;
+  std::map<std::string, Total> terms{}, measures{};
+
+  /// Adds those of the other ranks, which all call it.
+  void gather(const AnyRanks& ranks);
+
+  std::map<std::string, double> term_means() const;
+  std::map<std::string, double> measure_means() const;
+};
 
 template <Backend B>
 class StepTerms {
  public:
   /// Reads nothing back, since the step is not over.
   void add(const Loss<B>& loss) {
-    for (const LossTerm<B>& term : loss.terms) sums_[term.name].push_back(term.sum.detached());
+    totals_.loss.count += loss.count;
+    totals_.tokens += loss.tokens.value_or(loss.count);
+    for (const LossTerm<B>& term : loss.terms) unread_.emplace_back(&totals_.terms[term.name], term.sum.detached());
+    for (const auto& [name, sum, count] : loss.measures) {
+      require(sum && sum.size() == 1 && count >= 0, "the measure \"", name, "\" needs one number and a count");
+      totals_.measures[name].count += count;
+      unread_.emplace_back(&totals_.measures[name], sum.detached());
+    }
   }
 
-  /// Each term for a token. Every rank calls it.
-  template <Communicator C>
-  std::map<std::string, double> means(C& ranks, Index tokens) const {
-    Checksum names;
-    for (const auto& entry : sums_) names.add(entry.first + '\n');
-    require_same_on_ranks(ranks, "the list of the loss's terms", names.value());
-    std::map<std::string, double> all;
-    for (const auto& [name, parts] : sums_) {
-      double own = 0;
-      for (const Tensor<B>& part : parts) own += part.item();
-      for (const double sum : gather_values(ranks, own)) all[name] += sum;
-      all[name] /= static_cast<double>(std::max<Index>(tokens, 1));
-    }
-    return all;
+  /// Waits for the backend.
+  LossTotals& read() {
+    for (const auto& [total, sum] : std::exchange(unread_, {})) total->sum += sum.item();
+    return totals_;
   }
 
  private:
-  std::map<std::string, std::vector<Tensor<B>>> sums_;
+  LossTotals totals_;
+  std::vector<std::pair<Total*, Tensor<B>>> unread_;
 };
 
 }  // namespace quern::detail
+
+#ifndef QUERN_COMPILED
+#include "quern/train/step_terms-inl.hpp"
+#endif

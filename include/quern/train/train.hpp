@@ -6,8 +6,11 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "quern/data/sampling/prefetcher.hpp"
@@ -16,7 +19,9 @@
 #include "quern/train/evaluate.hpp"
 #include "quern/train/loss_monitor.hpp"
 #include "quern/train/metrics.hpp"
+#include "quern/train/objectives/next_token.hpp"
 #include "quern/train/step_terms.hpp"
+#include "quern/train/steps.hpp"
 
 namespace quern {
 
@@ -29,7 +34,7 @@ class DivergenceError : public Error {
 /// How long train runs, on which batches, and whom it tells.
 struct TrainOptions {
   Index steps = 0;         ///< the optimizer's count of steps at which to end; must be given
-  Index batch_size = 8;    ///< sequences a step, over all ranks
+  Index batch_size = 8;    ///< sequences or examples a step, over all ranks
   Index micro_batch = 0;   ///< sequences a forward pass, which bounds the memory; 0 for all of this rank's
   std::uint64_t seed = 0;  ///< of the order of the data, and of dropout
   bool prefetch = false;   ///< reads batches ahead on a thread of its own, for data on slow storage
@@ -43,6 +48,8 @@ struct TrainOptions {
   /// Asked before each step. If it is true on any rank, all stop, and a later call of `train` goes on from there.
   std::function<bool()> should_stop{};
   std::function<void()> on_validation{};  ///< called before each evaluation, which may take a while
+  /// For an objective that needs the model's scores from before it trains, while those are computed.
+  std::function<void(Index done, Index total)> on_reference{};
 };
 
 /// Steps the model's parameters on backend B.
@@ -98,12 +105,40 @@ std::string divergence_advice(const M& model, bool has_updated) {
   return "no step has changed the weights, so the model overflows as it was given";
 }
 
-/// One step on `parts` micro-batches, which `next_batch` makes.
-template <Model M, OptimizerFor<BackendOf<M>> O, std::invocable NextBatch>
-StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch& next_batch, std::uint64_t seed,
+/// What a run minimises, in which order, and what it is measured on if not on `TrainOptions::validation`.
+template <Model M>
+struct Course {
+  AnyObjective<M> training;
+  std::optional<AnyObjective<M>> held_out{};
+  std::function<Index(Index position)> order{};  ///< by default the one that the seed gives
+};
+
+inline Index rows_of_micro_batch(const TrainOptions& options, int ranks) {
+  const Index share = ceil_div(options.batch_size, ranks);
+  return options.micro_batch > 0 ? std::min(options.micro_batch, share) : share;
+}
+
+/// Returns false if it was asked to stop. It is an error if any are missing from a model that `has_trained`.
+template <Model M>
+bool score_references(const M& model, const Course<M>& course, const TrainOptions& options, const AnyRanks& ranks,
+                      bool has_trained) {
+  ReferenceOptions how{rows_of_micro_batch(options, ranks.size()), true, options.on_reference, options.should_stop};
+  if (has_trained) {
+    how.should_stop = [&] {
+      require(on_any_rank(ranks, options.should_stop && options.should_stop()),
+              "the objective needs the scores of the model from before it trained; call score_reference on that");
+      return true;
+    };
+  }
+  if (!score_reference(model, course.training, how, ranks)) return false;
+  how.is_training = false;
+  return !course.held_out || score_reference(model, *course.held_out, how, ranks);
+}
+
+/// One step on `parts` micro-batches, whose losses `next_loss` computes.
+template <Model M, OptimizerFor<BackendOf<M>> O, std::invocable NextLoss>
+StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextLoss& next_loss, std::uint64_t seed,
                       bool& is_updating) {
-  using Clock = std::chrono::steady_clock;
-  const auto start = Clock::now();
   auto& ranks = ranks_of(optimizer);
   StepTerms<BackendOf<M>> terms;
   for (Index part = 1; part <= parts; ++part) {
@@ -111,7 +146,7 @@ StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch
     const Random stream = Random(~seed).fork(optimizer.steps()).fork((part - 1) * ranks.size() + ranks.rank());
     const Replaced random(model.backend().random_state(),
                           RandomState{stream, 0, model.backend().random_state().is_training});
-    const auto loss = model.loss(next_batch());
+    const auto loss = next_loss();
     if constexpr (requires { optimizer.overlap_next_backward(); }) {
       if (part == parts) optimizer.overlap_next_backward();
     }
@@ -122,71 +157,93 @@ StepMetrics take_step(const M& model, O& optimizer, Index parts, const NextBatch
   is_updating = true;
   const auto result = optimizer.step();
   is_updating = false;
+  LossTotals& totals = terms.read();
+  totals.gather(ranks);
   return {.step = optimizer.steps(),
           .loss = result.loss.item(),
           .grad_norm = result.gradient_norm.item(),
-          .tokens = result.tokens,
-          .seconds = std::chrono::duration<double>(Clock::now() - start).count(),
+          .tokens = totals.tokens,
           .lr_scale = result.lr_scale,
           .skipped = result.applied.item() == 0,
           .lr = result.lr,
-          .terms = terms.means(ranks, result.tokens)};
+          .terms = totals.term_means(),
+          .measures = totals.measure_means()};
 }
 
 /// What `train` does. If it throws, `is_updating` tells whether the weights may be half way through a step.
-template <Model M, OptimizerFor<BackendOf<M>> O, SampleSource Source, PermutationPolicy Permutation>
-StepMetrics train_loop(const M& model, O& optimizer, const Source& source, const Sampler<Permutation>& sampler,
-                       const TrainOptions& options, bool& is_updating) {
+template <Model M, OptimizerFor<BackendOf<M>> O>
+StepMetrics train_loop(const M& model, O& optimizer, const Course<M>& course, const TrainOptions& options,
+                       bool& is_updating) {
+  using Clock = std::chrono::steady_clock;
   check_train_options(options);
-  auto& ranks = ranks_of(optimizer);
-  const Index vocab = model.vocab();
-  const Index share = ceil_div(options.batch_size, ranks.size());
-  const Index rows = options.micro_batch > 0 ? std::min(options.micro_batch, share) : share;
+  const AnyObjective<M>& objective = course.training;
+  const AnyRanks ranks(ranks_of(optimizer));
+  const Index vocab = model.vocab(), rows = rows_of_micro_batch(options, ranks.size());
+  const Index first_step = optimizer.steps(), repeats = objective.info().repeats;
+  require(repeats >= 1 && options.steps % repeats == 0 && first_step % repeats == 0, "the objective takes ", repeats,
+          " steps on each batch, so `steps` must be a multiple of that, not ", options.steps);
   const auto validation = validation_sample(options);
-  require_same_loop(ranks, options, rows, source.size(), validation ? validation->size() : 0);
-  check_ids_if_small(source, vocab);
+  require(!validation || !course.held_out, "give either held-out examples or TrainOptions::validation");
+  require_same_loop(ranks, options, rows, objective.size(), validation ? validation->size() : 0);
+  objective.check(model);
+  if (course.held_out) course.held_out->check(model);
   if (validation && !check_ids_if_small(*options.validation, vocab)) check_ids_if_small(*validation, vocab);
+  const Sampler<FeistelPermutation> sampler(objective.size(), {.seed = options.seed});
+  const std::function<Index(Index)> order =
+      course.order ? course.order : [&](Index position) { return sampler[position]; };
+  const bool is_ready = first_step >= options.steps || score_references(model, course, options, ranks, first_step > 0);
   if (options.on_start) options.on_start();
 
-  const Index first_step = optimizer.steps();
-  const Index parts = ceil_div(share, rows);
-  const auto micro_batch = [&](Index number) {
-    return training_batch(source, sampler,
-                          {.micro_step = number % parts,
-                           .batch_size = rows,
-                           .rank = ranks.rank(),
-                           .world_size = ranks.size(),
-                           .sample_offset = (first_step + number / parts) * options.batch_size,
-                           .sample_count = options.batch_size,
-                           .vocab = vocab});
+  const auto deal = [&](Index step) {
+    return Deal{step / repeats * options.batch_size, options.batch_size, rows, vocab, ranks.rank(), ranks.size()};
   };
-  std::optional<Prefetcher<Batch>> prefetcher;
+  const Index parts = deal(0).parts();
+  const auto micro_batch = [&](Index number) {
+    return objective.batch(deal(first_step + number / parts).part(number % parts, order));
+  };
+  std::optional<Prefetcher<typename AnyObjective<M>::Prepared>> prefetcher;
   if (options.prefetch) prefetcher.emplace(micro_batch);
   Index batches = 0;
-  const auto next_batch = [&] { return prefetcher ? prefetcher->next() : micro_batch(batches++); };
-  const auto validate = [&](bool due) -> std::optional<double> {
-    if (!validation || !due) return std::nullopt;
+  const auto next_loss = [&] {
+    return objective.loss(model, prefetcher ? prefetcher->next() : micro_batch(batches++));
+  };
+  const auto validate = [&](std::optional<double>& loss, std::map<std::string, double>& measures) {
+    if (!validation && !course.held_out) return;
     if (options.on_validation) options.on_validation();
-    return evaluate(model, *validation, {.batch_size = rows}, ranks).loss;
+    const EvaluateOptions how{.batch_size = rows, .seed = options.seed};
+    const Evaluation result = validation ? evaluate(model, *validation, how, ranks)
+                                         : evaluate_objective(model, *course.held_out, how, ranks, optimizer.steps());
+    if (validation || course.held_out->info().has_validation_loss) loss = result.loss;
+    measures = result.measures;
   };
 
   optimizer.clear_gradients();
   StepMetrics metrics{.step = first_step};
   LossMonitor monitor(vocab);
   bool has_updated = first_step > 0;
-  for (Index skipped = 0; metrics.step < options.steps;) {
-    if (on_any_rank(ranks, options.should_stop && options.should_stop())) break;
-    const std::optional<double> initial_val_loss = validate(options.evaluate_first && metrics.step == 0);
-    metrics = take_step(model, optimizer, parts, next_batch, options.seed, is_updating);
-    metrics.initial_val_loss = initial_val_loss;
+  for (Index skipped = 0; is_ready && metrics.step < options.steps;) {
+    if (metrics.step % repeats == 0 && on_any_rank(ranks, options.should_stop && options.should_stop())) break;
+    StepMetrics before;
+    if (options.evaluate_first && metrics.step == 0) validate(before.val_loss, before.val_measures);
+    const auto start = Clock::now();
+    if (objective.begins_steps())
+      begin_step(model, objective, {deal(metrics.step).all_parts(order), metrics.step, options.seed}, ranks);
+    metrics = take_step(model, optimizer, parts, next_loss, options.seed, is_updating);
+    metrics.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    metrics.initial_val_loss = before.val_loss;
+    metrics.initial_val_measures = before.val_measures;
     try {
-      metrics.val_loss = validate(metrics.step == options.steps || is_due(metrics.step, options.eval_every));
+      if (metrics.step == options.steps || is_due(metrics.step, options.eval_every))
+        validate(metrics.val_loss, metrics.val_measures);
+    } catch (const ObjectiveError&) {
+      if (options.on_step) options.on_step(metrics);
+      throw;
     } catch (const Error&) {
       // The step itself is sound. Other ranks would still be evaluating, and could not take part in a save.
       if (ranks.size() == 1 && options.on_step) options.on_step(metrics);
       throw;
     }
-    metrics.diverging = monitor.is_diverging(metrics);
+    metrics.diverging = objective.info().is_next_token && monitor.is_diverging(metrics);
     if (options.on_step) options.on_step(metrics);
     has_updated = has_updated || !metrics.skipped;
     skipped = metrics.skipped ? skipped + 1 : 0;
@@ -212,13 +269,29 @@ template <Model M, OptimizerFor<BackendOf<M>> O, SampleSource Source, Permutatio
 StepMetrics train(const M& model, O& optimizer, const Source& source, const Sampler<Permutation>& sampler,
                   const TrainOptions& options) {
   bool is_updating = false;
-  return detail::train_loop(model, optimizer, source, sampler, options, is_updating);
+  const detail::Course<M> course{NextToken<Source>(std::cref(source)), {}, detail::order_of(source, sampler)};
+  return detail::train_loop(model, optimizer, course, options, is_updating);
 }
 
 /// Trains in the order that `options.seed` gives.
 template <Model M, OptimizerFor<BackendOf<M>> O, SampleSource Source>
 StepMetrics train(const M& model, O& optimizer, const Source& source, const TrainOptions& options) {
   return train(model, optimizer, source, Sampler<FeistelPermutation>(source.size(), {.seed = options.seed}), options);
+}
+
+/// Minimises an objective, such as Dpo, in the same way. The batch size counts its examples.
+template <Model M, OptimizerFor<BackendOf<M>> O, Objective<M> Training>
+StepMetrics train(const M& model, O& optimizer, Training&& objective, const TrainOptions& options) {
+  bool is_updating = false;
+  return detail::train_loop<M>(model, optimizer, {std::forward<Training>(objective)}, options, is_updating);
+}
+
+/// Each evaluation is over all of `held_out`.
+template <Model M, OptimizerFor<BackendOf<M>> O, Objective<M> Training, Objective<M> HeldOut>
+StepMetrics train(const M& model, O& optimizer, Training&& objective, HeldOut&& held_out, const TrainOptions& options) {
+  bool is_updating = false;
+  return detail::train_loop<M>(model, optimizer, {std::forward<Training>(objective), std::forward<HeldOut>(held_out)},
+                               options, is_updating);
 }
 
 }  // namespace quern

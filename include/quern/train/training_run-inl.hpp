@@ -1,6 +1,8 @@
 // The definitions for training_run.hpp.
 #pragma once
 
+#include <iomanip>
+
 #include "quern/core/compiled.hpp"
 #include "quern/train/training_run.hpp"
 
@@ -17,11 +19,13 @@ QUERN_INLINE void TrainingRun::add_details(const Settings& details) {
   for (const auto& [name, value] : details) details_[name] = value;
 }
 
-QUERN_INLINE void TrainingRun::start_report(const CheckpointSettings& settings, Index steps) {
+QUERN_INLINE void TrainingRun::start_report(const CheckpointSettings& settings, Index steps, const std::string& unit) {
   detail::report::Page& page = report_->page();
   page.status = "Training";
   page.error.clear();
   page.steps = steps;
+  page.unit = unit;
+  page.command = command_;
   page.settings = details_;
   for (const Settings* part : {&settings.fixed, &settings.adjustable}) page.settings.insert(part->begin(), part->end());
   report_->write_page();
@@ -44,6 +48,63 @@ QUERN_INLINE bool TrainingRun::is_save_owed(Index step) {
   owes_save_ = owes_save_ || owes_milestone_ || detail::is_due(step, options_.save_every) ||
                (options_.save_seconds > 0 && seconds() - saved_at_ >= options_.save_seconds);
   return owes_save_;
+}
+
+QUERN_INLINE std::string TrainingRun::identify(Index size, const char* what, std::uint64_t digest) {
+  return detail::message(size, ' ', what, " with the fingerprint ", std::hex, std::setfill('0'), std::setw(16), digest);
+}
+
+QUERN_INLINE void TrainingRun::add_settings(CheckpointSettings& settings, const ObjectiveInfo& info,
+                                            const std::string& data, const std::string& held_out,
+                                            const TrainOptions& loop) {
+  settings.fixed.insert(settings.fixed_if_recorded.begin(), settings.fixed_if_recorded.end());
+  for (const auto& [name, value] : info.fixed) settings.fixed[name] = value;
+  settings.adjustable.insert(info.adjustable.begin(), info.adjustable.end());
+  settings.fixed[data_setting] = data;
+  settings.fixed["the batch size"] = std::to_string(loop.batch_size);
+  settings.fixed["the seed"] = std::to_string(loop.seed);
+  settings.adjustable[detail::steps_setting] = std::to_string(loop.steps);
+  if (!held_out.empty()) settings.adjustable["the validation data"] = held_out;
+  if (loop.validation && loop.validation->size() > 0)
+    settings.adjustable["the validation data"] = identify(*loop.validation);
+}
+
+QUERN_INLINE void TrainingRun::require_agreement(const detail::AnyRanks& ranks, const CheckpointSettings& settings) {
+  Settings all = settings.fixed;
+  all.insert(settings.adjustable.begin(), settings.adjustable.end());
+  const auto agree = [&](const std::string& name, const std::string& value) {
+    detail::require_same_on_ranks(ranks, name, detail::Checksum().add(value).value());
+  };
+  std::string names;
+  for (const auto& [name, value] : all) names += name + '\n';
+  agree("the list of settings", names);
+  for (const auto& [name, value] : all) agree(name, value);
+}
+
+QUERN_INLINE std::string TrainingRun::identify_reference(const Settings& fixed, const std::string& examples) {
+  return detail::Checksum().add(detail::print_json(fixed)).add(examples).text();
+}
+
+QUERN_INLINE Index TrainingRun::count_scores(const std::vector<detail::KeptScores>& kept) {
+  Index count = 0;
+  for (const detail::KeptScores& one : kept) count += std::ssize(one.scores->values);
+  return count;
+}
+
+QUERN_INLINE Index TrainingRun::read_references(const std::vector<detail::KeptScores>& wanted,
+                                                const detail::AnyRanks& ranks) const {
+  if (count_scores(wanted) > 0) return has_begun_ ? count_scores(wanted) : 0;  // An earlier call has computed them.
+  const std::filesystem::path own = options_.folder / detail::run_reference_name;
+  const bool is_own = has_begun_ || (origin_.empty() ? options_.resume : is_among_own_checkpoints(origin_));
+  const std::filesystem::path path =
+      is_own || origin_.empty() ? own : origin_ / ".." / ".." / detail::run_reference_name;
+  try {
+    if (folder_ && (is_own || !origin_.empty()) && detail::path_exists(path)) detail::read_reference_file(path, wanted);
+  } catch (const InputError& error) {
+    note("warning: ", error.what(), "; the reference is computed again");
+  }
+  for (const detail::KeptScores& one : wanted) one.scores->values = gather_lists(ranks, one.scores->values)[0];
+  return is_own ? count_scores(wanted) : 0;
 }
 
 QUERN_INLINE std::optional<CheckpointRecord> TrainingRun::newest_whole_checkpoint() {

@@ -3,10 +3,10 @@
 
 #include <chrono>
 #include <cmath>
+#include <cstdint>
 #include <exception>
 #include <filesystem>
 #include <functional>
-#include <iomanip>
 #include <optional>
 #include <string>
 #include <utility>
@@ -14,6 +14,7 @@
 
 #include "quern/data/sources/fingerprint.hpp"
 #include "quern/train/checkpoint.hpp"
+#include "quern/train/reference_file.hpp"
 #include "quern/train/report/run_report.hpp"
 #include "quern/train/run_folder.hpp"
 #include "quern/train/train.hpp"
@@ -62,20 +63,36 @@ class TrainingRun {
     requires SavableOptimizer<O>
   StepMetrics train(const M& model, O& optimizer, const Source& source, const TrainOptions& loop,
                     CheckpointSettings settings = {}) {
-    StepMetrics last;
-    try {
-      last = train_and_save(model, optimizer, source, loop, std::move(settings));
-    } catch (const std::exception& error) {
-      end_report("Failed", error.what());
-      throw;
-    }
-    end_report(last.step >= loop.steps ? "Finished" : "Stopped early");
-    on_any_rank(detail::ranks_of(optimizer), false);  // A launcher may end the job when its first rank leaves.
-    return last;
+    return train_course<M>(model, optimizer, {NextToken<Source>(std::cref(source))}, loop, std::move(settings));
   }
 
-  /// Shows in the report what the model wrote after a prompt, under the last step. Call it from `on_step`, or after
-  /// `train`. It does nothing on other ranks than 0.
+  /// The same for an objective. Give it the model as the run first had it, since the objective may need that one's
+  /// scores. Those are kept in the folder. If the objective cannot begin a step, the last one is saved.
+  template <Model M, OptimizerFor<BackendOf<M>> O, Objective<M> Training>
+    requires SavableOptimizer<O>
+  StepMetrics train(const M& model, O& optimizer, Training&& objective, const TrainOptions& loop,
+                    CheckpointSettings settings = {}) {
+    return train_course<M>(model, optimizer, {std::forward<Training>(objective)}, loop, std::move(settings));
+  }
+
+  template <Model M, OptimizerFor<BackendOf<M>> O, Objective<M> Training, Objective<M> HeldOut>
+    requires SavableOptimizer<O>
+  StepMetrics train(const M& model, O& optimizer, Training&& objective, HeldOut&& held_out, const TrainOptions& loop,
+                    CheckpointSettings settings = {}) {
+    return train_course<M>(model, optimizer, {std::forward<Training>(objective), std::forward<HeldOut>(held_out)}, loop,
+                           std::move(settings));
+  }
+
+  /// `write` adds files to each checkpoint as it is made. With `describe_model`, a checkpoint loads as a model.
+  void add_to_checkpoints(std::function<void(const std::filesystem::path& folder)> write) {
+    add_files_ = std::move(write);
+  }
+
+  /// Shows in the report the command that starts such a run.
+  void set_command(std::string command) { command_ = std::move(command); }
+
+  /// Shows in the report what the model wrote after a prompt, under the last step. Call it from `on_start` or
+  /// `on_step`, or after `train`. It does nothing on other ranks than 0.
   void add_sample(std::string prompt, std::string text);
 
   /// Lists these in the report, from the next call of `train` on. Unlike the checkpoints' settings, which it lists too,
@@ -102,8 +119,41 @@ class TrainingRun {
   using Clock = std::chrono::steady_clock;
   static constexpr const char* data_setting = "the training data";
 
-  template <Model M, OptimizerFor<BackendOf<M>> O, SampleSource Source>
-  StepMetrics train_and_save(const M& model, O& optimizer, const Source& source, const TrainOptions& loop,
+  template <Model M, OptimizerFor<BackendOf<M>> O>
+  StepMetrics train_course(const M& model, O& optimizer, const detail::Course<M>& course, const TrainOptions& loop,
+                           CheckpointSettings settings) {
+    StepMetrics last;
+    try {
+      last = train_and_save(model, optimizer, course, loop, std::move(settings));
+    } catch (const std::exception& error) {
+      end_report("Failed", error.what());
+      throw;
+    }
+    end_report(last.step >= loop.steps ? "Finished" : "Stopped early");
+    on_any_rank(detail::ranks_of(optimizer), false);  // A launcher may end the job when its first rank leaves.
+    return last;
+  }
+
+  /// Takes the objectives' reference scores from the folder, and computes the rest. Returns them if any are new.
+  template <Model M>
+  std::vector<detail::KeptScores> prepare_references(const M& model, const detail::Course<M>& course,
+                                                     const TrainOptions& loop, const Settings& fixed,
+                                                     const detail::AnyRanks& ranks, bool has_trained) {
+    std::vector<detail::KeptScores> kept;
+    const auto add = [&](const char* name, const AnyObjective<M>& objective) {
+      if (ReferenceScores* scores = objective.reference_scores(model))
+        kept.push_back({name, identify_reference(fixed, identify(objective)), scores});
+    };
+    add("training", course.training);
+    if (course.held_out) add("held_out", *course.held_out);
+    if (kept.empty()) return kept;
+    const Index known = read_references(kept, ranks);
+    detail::score_references(model, course, loop, ranks, has_trained);
+    return count_scores(kept) > known ? kept : std::vector<detail::KeptScores>();
+  }
+
+  template <Model M, OptimizerFor<BackendOf<M>> O>
+  StepMetrics train_and_save(const M& model, O& optimizer, const detail::Course<M>& course, const TrainOptions& loop,
                              CheckpointSettings settings) {
     auto& ranks = detail::ranks_of(optimizer);
     detail::require((ranks.rank() == 0) == folder_.has_value(), "give the run the ranks that the optimizer has");
@@ -111,19 +161,22 @@ class TrainingRun {
                     " steps, but the optimizer only ", optimizer.steps(),
                     "; a new optimizer needs a run and a folder of its own");
     detail::check_train_options(loop);
-    add_settings(settings, source, loop);
+    const ObjectiveInfo& info = course.training.info();
+    add_settings(settings, info, identify(course.training), course.held_out ? identify(*course.held_out) : "", loop);
     require_agreement(ranks, settings);
-    if (on_any_rank(ranks, folder_ && !has_begun_ && choose_checkpoint(settings, loop.steps))) {
+    const bool resumes = on_any_rank(ranks, folder_ && !has_begun_ && choose_checkpoint(settings, loop.steps));
+    const auto new_scores = prepare_references(model, course, loop, settings.fixed, ranks, optimizer.steps() > 0);
+    if (resumes) {
       detail::restore_tensors(origin_, optimizer);
       saved_step_ = optimizer.steps();
     }
 
     bool is_healthy = true, is_diverging = false;  // as far as the last step shows
     const auto save = [&](Index step) {
-      if (step == saved_step_ || !detail::has_finite_weights(model)) return;
+      if (step == saved_step_ || step % info.repeats != 0 || !detail::has_finite_weights(model)) return;
       if (metrics_) metrics_->sync();
       save_checkpoint(folder_ ? folder_->path_of_step(step) : "", optimizer,
-                      {step, step * loop.batch_size, owes_milestone_, settings});
+                      {step, step / info.repeats * loop.batch_size, owes_milestone_, settings}, add_files_);
       if (folder_) folder_->add_checkpoint(step);
       if (folder_ && is_healthy && !is_diverging) folder_->prune(options_.keep);
       saved_step_ = step;
@@ -136,11 +189,13 @@ class TrainingRun {
     wrapped.on_start = [&] {
       if (folder_ && !has_begun_) begin(first_step);
       has_begun_ = true;
+      if (folder_ && !new_scores.empty())
+        detail::write_reference_file(options_.folder / detail::run_reference_name, new_scores);
       if (report_) {
         add_details({{"the parameters that train", std::to_string(count_weights(optimizer.parameters()))},
                      {"the backend", std::string(BackendOf<M>::name)},
                      {"the number of ranks", std::to_string(ranks.size())}});
-        start_report(settings, loop.steps);
+        start_report(settings, loop.steps, info.unit);
       }
       saved_at_ = seconds();
       if (loop.on_start) loop.on_start();
@@ -164,17 +219,19 @@ class TrainingRun {
     StepMetrics last;
     bool is_updating = false;
     // Data that has become unreadable leaves the last step intact. Other ranks would be in the midst of the next.
-    const auto rescue = [&] {
+    const auto rescue = [&](bool is_on_all_ranks = false) {
       const bool is_intact = !is_updating && reported_step_ > first_step && reported_step_ == optimizer.steps();
       try {
-        if (ranks.size() == 1 && is_intact) save(reported_step_);
+        if ((is_on_all_ranks || ranks.size() == 1) && is_intact) save(reported_step_);
       } catch (const Error& also) {
         note("warning: step ", reported_step_, " could not be saved: ", also.what());
       }
     };
     try {
-      const Sampler<FeistelPermutation> sampler(source.size(), {.seed = loop.seed});
-      last = detail::train_loop(model, optimizer, source, sampler, wrapped, is_updating);
+      last = detail::train_loop(model, optimizer, course, wrapped, is_updating);
+    } catch (const ObjectiveError&) {
+      rescue(true);
+      throw;
     } catch (const InputError&) {
       rescue();
       throw;
@@ -184,20 +241,20 @@ class TrainingRun {
     }
     save(last.step);
     // A run that stops early has its data compared when it resumes.
-    if (folder_ && last.step == loop.steps && last.step > first_step) warn_if_changed(source, settings);
+    if (folder_ && last.step == loop.steps && last.step > first_step) warn_if_changed(course.training, settings);
     return last;
   }
 
   /// quern's own sources report a change themselves, but a user's may give other ids without any error.
-  template <SampleSource Source>
-  void warn_if_changed(const Source& source, const CheckpointSettings& settings) const try {
-    if (identify(source) != settings.fixed.at(data_setting))
+  template <Model M>
+  void warn_if_changed(const AnyObjective<M>& objective, const CheckpointSettings& settings) const try {
+    if (identify(objective) != settings.fixed.at(data_setting))
       note("warning: the training data changed during the run, so later steps trained on the new data");
   } catch (const std::exception& error) {
     note("warning: the training data can no longer be read: ", error.what());
   }
 
-  void start_report(const CheckpointSettings& settings, Index steps);
+  void start_report(const CheckpointSettings& settings, Index steps, const std::string& unit);
   void end_report(const char* status, const char* error = "");
   double seconds() const;
 
@@ -209,37 +266,31 @@ class TrainingRun {
   /// A save that has fallen due stays owed until it is made.
   bool is_save_owed(Index step);
 
+  static std::string identify(Index size, const char* what, std::uint64_t digest);
+
   template <SampleSource Source>
   static std::string identify(const Source& source) {
-    return detail::message(source.size(), " sequences with the fingerprint ", std::hex, std::setfill('0'),
-                           std::setw(16), fingerprint(source));
+    return identify(source.size(), "sequences", fingerprint(source));
   }
 
-  template <SampleSource Source>
-  static void add_settings(CheckpointSettings& settings, const Source& source, const TrainOptions& loop) {
-    settings.fixed.insert(settings.fixed_if_recorded.begin(), settings.fixed_if_recorded.end());
-    settings.fixed[data_setting] = identify(source);
-    settings.fixed["the sequence length"] = std::to_string(source.sequence_length());
-    settings.fixed["the batch size"] = std::to_string(loop.batch_size);
-    settings.fixed["the seed"] = std::to_string(loop.seed);
-    settings.adjustable["the number of steps"] = std::to_string(loop.steps);
-    if (loop.validation && loop.validation->size() > 0)
-      settings.adjustable["the validation data"] = identify(*loop.validation);
+  template <Model M>
+  static std::string identify(const AnyObjective<M>& objective) {
+    return identify(objective.size(), objective.info().is_next_token ? "sequences" : "examples",
+                    objective.fingerprint());
   }
+
+  /// `data` and `held_out` identify the examples.
+  static void add_settings(CheckpointSettings& settings, const ObjectiveInfo& info, const std::string& data,
+                           const std::string& held_out, const TrainOptions& loop);
 
   /// A host with a stale copy of the data would otherwise train on it unnoticed.
-  template <Communicator C>
-  static void require_agreement(C& ranks, const CheckpointSettings& settings) {
-    Settings all = settings.fixed;
-    all.insert(settings.adjustable.begin(), settings.adjustable.end());
-    const auto agree = [&](const std::string& name, const std::string& value) {
-      detail::require_same_on_ranks(ranks, name, detail::Checksum().add(value).value());
-    };
-    std::string names;
-    for (const auto& [name, value] : all) names += name + '\n';
-    agree("the list of settings", names);
-    for (const auto& [name, value] : all) agree(name, value);
-  }
+  static void require_agreement(const detail::AnyRanks& ranks, const CheckpointSettings& settings);
+
+  static std::string identify_reference(const Settings& fixed, const std::string& examples);
+  static Index count_scores(const std::vector<detail::KeptScores>& kept);
+
+  /// Returns how many scores the folder had.
+  Index read_references(const std::vector<detail::KeptScores>& wanted, const detail::AnyRanks& ranks) const;
 
   std::optional<CheckpointRecord> newest_whole_checkpoint();
   std::optional<CheckpointRecord> peek_at_record() const;
@@ -259,6 +310,8 @@ class TrainingRun {
   std::optional<detail::RunReport> report_;
   std::filesystem::path origin_;
   Settings details_;
+  std::string command_;
+  std::function<void(const std::filesystem::path&)> add_files_;
   Index saved_step_ = 0, reported_step_ = 0;
   double saved_at_ = 0;
   bool has_begun_ = false, is_training_ = false, owes_save_ = false, owes_milestone_ = false;

@@ -12,7 +12,8 @@
 #include <vector>
 
 #include "quern/data/conversations/options.hpp"
-#include "quern/data/conversations/row_file.hpp"
+#include "quern/data/conversations/row_files.hpp"
+#include "quern/data/conversations/row_kind.hpp"
 #include "quern/data/conversations/row_styles.hpp"
 #include "quern/data/input_files.hpp"
 #include "quern/data/prepare/digest.hpp"
@@ -65,52 +66,21 @@ inline ChatRows::Row encode_row(const ChatRow& row, const ChatFormat& format, st
   return encoded;
 }
 
-/// Call it in a handler. It puts the place before an InputError's message.
-[[noreturn]] inline void rethrow_at(const std::string& place) try {
-  throw;
-} catch (const UnsupportedConversation& error) {
-  fail<UnsupportedConversation>(place, ": ", error.what());
-} catch (const InputError& error) {
-  fail(place, ": ", error.what());
-}
-
-/// A folder that the `datasets` library saved stands for its Arrow files.
-inline std::vector<std::filesystem::path> row_files_of(const std::filesystem::path& pattern) {
-  if (auto tables = saved_dataset_files(pattern); !tables.empty()) return tables;
-  return find_input_files(pattern, {.keep_clutter = true, .walk_folders = false}).files;
-}
-
 inline ChatRows rows_in_files(const Paths& paths, const ChatFormat& format, const ConversationOptions& options) {
-  auto files = std::make_shared<std::vector<RowFile>>();
-  std::vector<Index> starts{0};
-  std::string name;
-  for (const std::filesystem::path& pattern : paths) {
-    if (name.size() < 200)
-      name.append(name.empty() ? "" : ", ").append(pattern.string());
-    else if (!name.ends_with(" and others"))
-      name += " and others";
-    for (const auto& path : row_files_of(pattern))
-      starts.push_back(starts.back() + files->emplace_back(path, options.containers).size());
-  }
-  const auto find = [files, starts](Index row) {
-    const Index file = std::upper_bound(starts.begin(), starts.end(), row) - starts.begin() - 1;
-    return std::pair(&(*files)[file], row - starts[file]);
-  };
-  const auto place = [find](Index row) { return find(row).first->place(find(row).second); };
+  const RowFiles files(paths, options.containers);
   const RowStyle style{options.field, options.as_first_release};
-  const auto read = [find, format, style](Index row, std::optional<Index> only) {
-    const auto [file, number] = find(row);
+  const auto read = [files, format, style](Index row, std::optional<Index> only) {
     jinja::Arena arena;
-    const jinja::Value value = file->read(number, arena);
+    const jinja::Value value = files.read(row, arena);
     try {
       ChatRow read_row = RowReader::read(value, arena, style);
-      if (file->is_doubtful(number)) read_row.remarks.insert(message("from rows where ", doubtful_quotes));
+      if (files.is_doubtful(row)) read_row.remarks.insert(message("from rows where ", doubtful_quotes));
       return encode_row(read_row, format, only);
     } catch (...) {
-      rethrow_at(file->place(number));
+      rethrow_for_kind(files.place(row), RowField(value, arena), RowKind::conversation);
     }
   };
-  return {starts.back(), name.empty() ? "the list of files" : name, read, place};
+  return {files.size(), files.name(), read, [files](Index row) { return files.place(row); }};
 }
 
 inline ChatRows rows_in_memory(std::vector<Conversation> conversations, const ChatFormat& format) {

@@ -29,6 +29,8 @@ QUERN_INLINE std::span<const Index> ConversationDataset::rows_of(Index index) co
   return std::span(plan_->packed_rows).subspan(sequences.data() - plan_->packed.data(), sequences.size());
 }
 
+QUERN_INLINE std::string ConversationDataset::place(Index row) const { return index_->rows().place(row); }
+
 QUERN_INLINE bool ConversationDataset::uses(TokenId id) const { return index_->uses(id); }
 
 QUERN_INLINE std::span<const Index> ConversationDataset::sequences_of(Index index) const {

@@ -54,6 +54,9 @@ class ConversationDataset {
   std::vector<ConversationDataset> split(const std::vector<double>& shares,
                                          std::optional<std::uint64_t> seed = {}) const;
 
+  /// The file and line of a row.
+  std::string place(Index row) const;
+
   std::string locate(Index index, Index offset) const;
   void check_ids(Index vocab) const;
 

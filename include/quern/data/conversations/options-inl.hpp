@@ -15,8 +15,9 @@ QUERN_INLINE std::string ConversationReport::summary() const {
       rows, " rows: ", kept, " kept", sequences > kept ? detail::message(" as ", sequences, " sequences") : "", ", ",
       cut, " cut, ", dropped, " dropped",
       skipped > unwritable ? detail::message(", ", skipped - unwritable, " skipped as broken") : "",
-      unwritable > 0 ? detail::message(", ", unwritable, " skipped as the chat format cannot write them") : "", "; ",
-      tokens, " tokens, ", std::lround(share), "% supervised",
+      unwritable > 0 ? detail::message(", ", unwritable, " skipped as the chat format cannot write them") : "",
+      tokens > 0 ? detail::message("; ", tokens, " tokens") : "",
+      supervised > 0 ? detail::message(", ", std::lround(share), "% supervised") : "",
       empty_replies > 0 ? detail::message("; ", empty_replies, " with an empty reply, which teaches silence") : "",
       cut + dropped > 0 ? detail::message("; a length of ", longest, " would hold every row") : "");
 }

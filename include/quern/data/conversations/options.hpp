@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -63,6 +64,15 @@ struct ConversationReport {
   /// Those three, a line for each that is not empty.
   std::vector<std::string> warnings() const;
 };
+
+namespace detail {
+
+/// Each row may have keys of its own, so only so many names are kept.
+inline void count_names(const std::set<std::string>& names, std::map<std::string, Index>& counts) {
+  for (const std::string& name : names) ++counts[counts.size() < 100 || counts.contains(name) ? name : "others"];
+}
+
+}  // namespace detail
 
 /// A sample of the full sequence length.
 struct PaddedSample {

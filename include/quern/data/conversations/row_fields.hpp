@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -14,7 +16,12 @@
 
 namespace quern::detail {
 
-using KeyNames = std::initializer_list<std::string_view>;
+/// For a parameter only, since it does not own the names.
+struct KeyNames : std::span<const std::string_view> {
+  KeyNames(std::initializer_list<std::string_view> names) : span(names.begin(), names.size()) {}
+  template <std::size_t Size>
+  KeyNames(const std::array<std::string_view, Size>& names) : span(names) {}
+};
 
 inline bool is_one_of(std::string_view word, KeyNames names) {
   return std::ranges::count(names, word) > 0 || std::ranges::count(names, ascii_lower(strip(word))) > 0;

@@ -123,11 +123,6 @@ class RowIndex {
     return {.fault = error.what()};
   }
 
-  /// Each row may have keys of its own, so only so many names are kept.
-  static void count(const std::set<std::string>& names, std::map<std::string, Index>& counts) {
-    for (const std::string& name : names) ++counts[counts.size() < 100 || counts.contains(name) ? name : "others"];
-  }
-
   void scan() {
     constexpr Index round = 4096, faults_kept = 5;
     entries_.reserve(rows_.count);
@@ -141,9 +136,9 @@ class RowIndex {
         if (result.is_unwritable) unwritable_.insert(std::ssize(starts_) - 1);
         entries_.insert(entries_.end(), result.entries.begin(), result.entries.end());
         starts_.push_back(std::ssize(entries_));
-        count(result.unused_keys, findings_.unused_keys);
-        count(result.unwritten, findings_.unwritten);
-        count(result.remarks, findings_.remarks);
+        count_names(result.unused_keys, findings_.unused_keys);
+        count_names(result.unwritten, findings_.unwritten);
+        count_names(result.remarks, findings_.remarks);
         if (!result.fault.empty() && std::ssize(findings_.faults) < faults_kept)
           findings_.faults.push_back(result.fault);
       }

@@ -56,6 +56,10 @@ class MessageReader {
     for (std::size_t at = 0; at < list.size(); ++at) read_message(RowObject(list[at]), supervised);
   }
 
+  /// Whether a field is one message, as against content.
+  static bool is_message(const RowField& field) { return field.is_object() && RowObject(field).peek({"role", "from"}); }
+  void read_one(const RowField& message) const { read_message(RowObject(message), true); }
+
   void read_reasoning(RowObject& object, ChatMessage& turn) const {
     for (const std::string_view key : {"reasoning_content", "reasoning", "thinking", "thought"}) {
       const std::optional<RowField> found = object.peek({key});

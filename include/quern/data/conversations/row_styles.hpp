@@ -33,7 +33,7 @@ class RowReader {
     return row;
   }
 
- private:
+ protected:
   RowReader(const RowField& field, ChatRow& row, bool as_first_release)
       : object_(field),
         row_(row),
@@ -58,7 +58,14 @@ class RowReader {
       if (const auto reply = turns_.back().role != ChatRole::assistant ? reply_field() : std::nullopt)
         read_reply(*reply);
     }
-    if (!as_first_release_) read_context_and_marks();
+    if (!as_first_release_) {
+      read_context();
+      read_marks();
+    }
+    read_system_and_rest();
+  }
+
+  void read_system_and_rest() {
     if (const auto system = object_.peek({"system", "system_prompt"})) {
       const ChatMessage rules{ChatRole::system, messages_.text_of(*system)};
       if (turns_.front().role != ChatRole::system && !rules.content.empty()) turns_.insert(turns_.begin(), rules);
@@ -94,7 +101,7 @@ class RowReader {
       media->refuse("is not supported, since a model reads only text");
   }
 
-  void read_context_and_marks() {
+  void read_context() {
     if (const auto tools = object_.take_filled({"tools", "functions"}))
       row_.context.tools = MessageReader::read_tools(*tools);
     jinja::Arena& arena = object_.field().arena();
@@ -104,7 +111,9 @@ class RowReader {
     if (const auto documents = object_.peek({"documents"}); documents && documents->is_list())
       jinja::put(arena, variables, jinja::borrowed_text(arena, "documents"), object_.take({"documents"})->value());
     if (variables.size > 0) row_.context.variables = jinja::json_of(jinja::Value::of_entries(variables.all()));
+  }
 
+  void read_marks() {
     for (const std::string_view key :
          {"train", "training", "trainable", "loss", "loss_mask", "weight", "loss_weight", "masked"}) {
       std::optional<RowField> mark = object_.peek({key});
@@ -166,6 +175,12 @@ class RowReader {
                              R"("instruction" and an "output"; its keys are )", keys(),
                              " (`field` names a list of messages)");
     }
+    read_request();
+    read_reply(*reply);
+  }
+
+  /// All that comes before the reply of a pair.
+  void read_request() {
     if (const auto given = object_.take_filled({"history"})) {
       const RowField history = given->unquoted();
       for (std::size_t at = 0; at < history.size(); ++at) {
@@ -185,7 +200,6 @@ class RowReader {
       const std::string more = field ? messages_.text_of(*field) : "";
       if (!more.empty() && more != text) text.append(text.empty() ? "" : "\n\n").append(more);
     }
-    read_reply(*reply);
   }
 
   RowObject object_;

@@ -15,8 +15,10 @@ namespace quern {
 /// Holds a SampleSource of any type, and gives the same batches and fingerprint. Copies share it.
 class AnySampleSource {
  public:
+  // The second test comes before the concept, which would recurse for a class that is made from one of these.
   template <class Source>
-    requires(!std::same_as<Source, AnySampleSource>) && SampleSource<Source>
+    requires(!std::same_as<Source, AnySampleSource>) && requires(const Source& any) { any.sequence_length(); } &&
+                SampleSource<Source>
   AnySampleSource(Source source)
       : size_(source.size()), sequence_length_(source.sequence_length()), layout_(detail::layout_of(source)) {
     const auto held = std::make_shared<const Source>(std::move(source));

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <concepts>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "quern/data/sources/sequence_source.hpp"
@@ -18,6 +19,21 @@ struct Sample {
 
   bool operator==(const Sample&) const = default;
 };
+
+/// The number of a sample's labels that carry weight.
+inline Index supervised(const Sample& sample) {
+  return std::ssize(sample.labels) - std::ranges::count(sample.labels, ignored_label);
+}
+
+/// The sample whose labels are the ids of `reply`, after those of `prompt`.
+inline Sample reply_sample(std::span<const TokenId> prompt, std::span<const TokenId> reply) {
+  detail::require(!prompt.empty(), "a reply needs a prompt of at least one id");
+  Sample sample{{prompt.begin(), prompt.end()}, std::vector<TokenId>(prompt.size() - 1, ignored_label)};
+  sample.inputs.insert(sample.inputs.end(), reply.begin(), reply.end());
+  sample.inputs.pop_back();
+  sample.labels.insert(sample.labels.end(), reply.begin(), reply.end());
+  return sample;
+}
 
 /// How samples are put together.
 struct SampleLayout {

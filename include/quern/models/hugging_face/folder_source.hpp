@@ -262,13 +262,7 @@ class FolderSource final : public WeightSource {
     return is_same;
   }
 
-  std::string fingerprint() const {
-    std::map<std::string, std::span<const std::byte>> tensors;  // by name, so that the split into files does not count
-    for (const SafetensorsReader& file : files_.files()) {
-      for (const auto& [name, entry] : file.entries()) tensors.emplace(name, entry.bytes);
-    }
-    return fingerprint_of(source_.config, tensors);
-  }
+  std::string fingerprint() const { return fingerprint_of(source_.config, files_.files()); }
 
   ModelSource source_;
   std::string config_file_;

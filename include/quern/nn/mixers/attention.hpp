@@ -64,9 +64,7 @@ class SelfAttention : public detail::Mixer<B> {
       detail::require(keys || layout.shared != nullptr, "attention was given no keys and values to share");
       if (!keys) own = *layout.shared;
       if (keys && layout.shared != nullptr) *layout.shared = own;
-      mixed = op.sliding_attention_batch(
-          queries, own.keys, own.values,
-          {.window = spec_.window, .positions = layout.document_positions, .scale = spec_.scale});
+      mixed = attend_uncached(queries, own, layout);
     } else {
       if (keys) layout.cache->remember(cache_layer_, keys, values);
       mixed = layout.cache->attend_to_held(cache_layer_, queries, spec_.scale);
@@ -76,6 +74,9 @@ class SelfAttention : public detail::Mixer<B> {
   }
 
   Tensor<B> mix(const Tensor<B>& x, const SequenceLayout<B>& layout) const override { return attend(x, layout); }
+  Tensor<B> mix_along_paths(const Tensor<B>& x, const SequenceLayout<B>& layout) const override {
+    return attend(x, layout);
+  }
 
   Tensor<B> output(const Tensor<B>& mixed, Tensor<B> residual) const override {
     return output_(mixed, std::move(residual));
@@ -106,6 +107,23 @@ class SelfAttention : public detail::Mixer<B> {
             .output_gain = config.output_gain,
             .output_name = config.fused ? "c_proj" : "o_proj",
             .fused_name = config.fused ? "c_attn" : ""};
+  }
+
+  /// Shared tokens are repeated only here, after their projections.
+  Tensor<B> attend_uncached(const Tensor<B>& queries, const KeysAndValues<B>& own,
+                            const SequenceLayout<B>& layout) const {
+    const Op<B> op(queries.backend());
+    const detail::TokenPaths<B>& paths = layout.paths;
+    AttentionOptions<B> options{.window = spec_.window, .positions = layout.document_positions, .scale = spec_.scale};
+    if (!paths.tokens) return op.sliding_attention_batch(queries, own.keys, own.values, options);
+    const auto picked = [&](const Tensor<B>& heads, const Tensor<B>& rows) {
+      return op.reshape(op.embedding(op.reshape(heads, {heads.shape()[1], -1}), rows),
+                        heads.shape().with(1, rows.size()));
+    };
+    options.positions = paths.reach;
+    return picked(op.sliding_attention_batch(picked(queries, paths.tokens), picked(own.keys, paths.tokens),
+                                             picked(own.values, paths.tokens), options),
+                  paths.first_places);
   }
 
   Heads heads_of(const Tensor<B>& x, const SequenceLayout<B>& layout) const {

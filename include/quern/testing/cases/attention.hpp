@@ -14,6 +14,7 @@ struct AttentionCase {
   Index capacity = 0;  // of the cache
   std::optional<double> scale{};
   std::vector<std::int32_t> slots{};
+  bool has_repeats = false;  // The first tokens of a document see only themselves, as those of a shared start do.
 
   std::string name() const {
     std::string text = "sliding_attention_batch";
@@ -24,6 +25,7 @@ struct AttentionCase {
     if (!slots.empty()) text += " slots";
     for (const std::int32_t slot : slots) text += message(' ', slot);
     if (document > 0) text += message(" documents up to ", document);
+    if (has_repeats) text += " with repeats";
     return scale ? message(text, " scale ", *scale) : text;
   }
 
@@ -51,7 +53,8 @@ struct AttentionCase {
     Values values;
     while (std::ssize(values) <= queries[0] * queries[1]) {
       const Index length = between(random, 1, std::max<Index>(document, 1));
-      for (Index position = 0; position < length; ++position) values.push_back(static_cast<double>(position));
+      const Index repeats = has_repeats ? between(random, 0, length) : 0;
+      for (Index at = 0; at < length; ++at) values.push_back(static_cast<double>(at < repeats ? 0 : at));
     }
     return listed({queries[0], queries[1]}, i32, values);
   }
@@ -116,10 +119,12 @@ struct AttentionCase {
                                          {{5, 131, 2, 8}, 1, 0, {63, 64, 65, 131, 0}},
                                          {{2, 197, 2, 8}, 2, 0, {}, 150},
                                          {{2, 131, 2, 8}, 1, 0, {}, 5},
+                                         {{1, 23, 2, 4}, 1, 0, {}, 9, 0, {}, {}, true},
+                                         {{1, 389, 2, 64}, 1, 0, {}, 200, 0, {}, {}, true},
                                          {{2, 197, 6, 12}, 2, 37, {190, 70}, 90}};
   for (const AttentionCase& spec : whole) {
     for (const bool gradients : {true, false}) add_whole_sequences(table, spec, f32, gradients);
-    if (spec.window != 3 && spec.queries[1] != 65 && spec.window != 37) continue;
+    if (spec.window != 3 && spec.queries[1] != 65 && spec.queries[1] != 389 && spec.window != 37) continue;
     for (const DType dtype : {bf16, f16, f64}) add_whole_sequences(table, spec, dtype, true);
   }
 

@@ -6,7 +6,6 @@
 #include <iomanip>
 #include <limits>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "quern/train/report/series.hpp"
@@ -61,14 +60,22 @@ inline std::string mark_label(double value) {
   return size >= 1e3 && size < 1e6 ? message(value / 1e3, 'k') : message(value);
 }
 
+/// A series, and how it is drawn.
+struct Curve {
+  const Series* series = nullptr;
+  std::string colour{};    ///< a class of the style sheet
+  std::string label{};     ///< in the legend, if there are several curves
+  bool is_sparse = false;  ///< Each value was measured on its own, and gets a dot however many there are.
+};
+
 struct ChartOptions {
-  std::string_view title{}, unit{};
-  const Series* line = nullptr;
-  const Series* points = nullptr;  ///< a second, sparser series
+  std::string title{}, unit{};
+  std::vector<Curve> curves{};
   const Series* faults = nullptr;  ///< whose steps are marked on the axis
   Index first_step = 0, last_step = 1;
   bool wide = false;
-  bool from_zero = false;  ///< If not, values that span decades get a logarithmic scale.
+  bool from_zero = false;      ///< If not, values that span decades get a logarithmic scale.
+  bool is_comparison = false;  ///< It always has a legend, and no bands, which would hide each other.
 };
 
 class Chart {
@@ -77,21 +84,26 @@ class Chart {
       : options_(options),
         width_(options.wide ? 960 : 464),
         height_(options.wide ? 320 : 220),
-        line_(shown(options.line)),
-        points_(shown(options.points)),
         steps_(static_cast<double>(options.first_step), static_cast<double>(options.last_step), false, 1),
         values_(value_axis()) {}
 
   std::string html() const {
-    const bool is_empty = line_.empty() && points_.empty();
+    std::string legend, curves;
+    bool needs_legend = options_.is_comparison;
+    for (const Curve& one : options_.curves) {
+      const Buckets buckets = shown(one.series);
+      if (buckets.empty()) continue;
+      needs_legend = needs_legend || one.is_sparse;
+      legend += message(legend.empty() ? "" : " ", "<i class=\"", one.colour, "\">", one.label, "</i>");
+      curves += curve(buckets, one);
+    }
     return message(
         options_.wide ? "<figure class=\"wide\">" : "<figure>", "<figcaption><b>", options_.title, "</b> <span>",
-        options_.unit, logarithmic_ ? ", on a log scale" : "", "</span>",
-        points_.empty() ? "" : R"(<i class="line">training</i> <i class="points">validation</i>)", "</figcaption>\n",
-        is_empty
-            ? "<p>No finite value yet.</p>"
-            : message(R"(<svg role="img" aria-label=")", options_.title, R"( by step" viewBox="0 0 )", width_, ' ',
-                      height_, "\">\n", grid(), curve(line_, "line"), curve(points_, "points"), faults(), "</svg>"),
+        options_.unit, logarithmic_ ? options_.unit.empty() ? "on a log scale" : ", on a log scale" : "", "</span>",
+        needs_legend ? legend : "", "</figcaption>\n",
+        curves.empty() ? "<p>No finite value yet.</p>"
+                       : message(R"(<svg role="img" aria-label=")", options_.title, R"( by step" viewBox="0 0 )",
+                                 width_, ' ', height_, "\">\n", grid(), curves, faults(), "</svg>"),
         "</figure>\n");
   }
 
@@ -107,10 +119,10 @@ class Chart {
 
   Axis value_axis() {
     double low = std::numeric_limits<double>::max(), high = -low;
-    for (const Buckets* buckets : {&line_, &points_}) {
-      for (const Bucket& bucket : *buckets) {
-        low = std::min(low, bucket.least);
-        high = std::max(high, bucket.most);
+    for (const Curve& one : options_.curves) {
+      for (const Bucket& bucket : shown(one.series)) {
+        low = std::min(low, options_.is_comparison ? bucket.mean() : bucket.least);
+        high = std::max(high, options_.is_comparison ? bucket.mean() : bucket.most);
       }
     }
     if (low > high) return {0, 1, false};
@@ -136,9 +148,9 @@ class Chart {
     return svg;
   }
 
-  /// The means, over a band from the least to the most where buckets hold several steps. A few also get a dot each.
-  std::string curve(const Buckets& buckets, std::string_view kind) const {
-    if (buckets.empty()) return "";
+  /// The means, over a band from the least to the most where buckets hold several steps. A few, and sparse ones, get a
+  /// dot each.
+  std::string curve(const Buckets& buckets, const Curve& style) const {
     std::string means, upper, lower, dots;
     bool has_band = false;
     for (const Bucket& bucket : buckets) {
@@ -146,13 +158,15 @@ class Chart {
       means += message(across, ',', up, ' ');
       upper += message(across, ',', y(bucket.most), ' ');
       lower.insert(0, message(across, ',', y(bucket.least), ' '));
-      has_band = has_band || bucket.count > 1;
-      if (buckets.size() > 40) continue;
-      dots += message(R"(<circle r="3" cx=")", across, "\" cy=\"", up, "\"><title>step ", std::llround(bucket.step()),
-                      ": ", bucket.mean(), "</title></circle>");
+      has_band = has_band || (bucket.count > 1 && !options_.is_comparison);
+      const bool is_crowded = buckets.size() > 40;
+      if (is_crowded && !style.is_sparse) continue;
+      dots += message("<circle r=\"", is_crowded ? 2 : 3, "\" cx=\"", across, "\" cy=\"", up, "\"><title>step ",
+                      std::llround(bucket.step()), ": ", bucket.mean(), "</title></circle>");
     }
-    return message("<g class=\"", kind, "\">", has_band ? message("<polygon points=\"", upper, lower, "\"/>") : "",
-                   "<polyline points=\"", means, "\"/>", dots, "</g>\n");
+    return message("<g class=\"", style.colour, "\">",
+                   has_band ? message("<polygon points=\"", upper, lower, "\"/>") : "", "<polyline points=\"", means,
+                   "\"/>", dots, "</g>\n");
   }
 
   std::string faults() const {
@@ -164,7 +178,6 @@ class Chart {
 
   ChartOptions options_;
   int width_, height_;
-  Buckets line_, points_;
   bool logarithmic_ = false;
   Axis steps_, values_;
 };

@@ -74,9 +74,12 @@ inline std::string records_of(const StepMetrics& metrics, double time) {
   scalars += scalar("train/tokens_per_second", static_cast<double>(metrics.tokens) / metrics.seconds);
   for (const auto& [name, value] : metrics.terms) scalars += scalar("terms/" + name, value);
   if (metrics.val_loss) scalars += scalar("validation/loss", *metrics.val_loss);
-  std::string own = record(time, metrics.step, summary, scalars);
-  if (!metrics.initial_val_loss) return own;
-  return record(time, metrics.step - 1, summary, scalar("validation/loss", *metrics.initial_val_loss)) + own;
+  for (const auto& [name, value] : metrics.measures) scalars += scalar("train/" + name, value);
+  for (const auto& [name, value] : metrics.val_measures) scalars += scalar("validation/" + name, value);
+  std::string initial = metrics.initial_val_loss ? scalar("validation/loss", *metrics.initial_val_loss) : "";
+  for (const auto& [name, value] : metrics.initial_val_measures) initial += scalar("validation/" + name, value);
+  return (initial.empty() ? "" : record(time, metrics.step - 1, summary, initial)) +
+         record(time, metrics.step, summary, scalars);
 }
 
 inline double now() {

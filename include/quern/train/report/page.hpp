@@ -1,18 +1,14 @@
 // The page that shows a run. It needs no other file, no network and no script.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <deque>
 #include <map>
-#include <optional>
 #include <string>
 #include <utility>
 
 #include "quern/io/progress.hpp"
 #include "quern/io/terminal.hpp"
-#include "quern/train/metrics.hpp"
-#include "quern/train/report/series.hpp"
+#include "quern/train/report/history.hpp"
 
 namespace quern::detail::report {
 
@@ -26,12 +22,14 @@ struct TextSample {
 class Page {
  public:
   std::string title{}, status{}, error{};
-  Index steps = 0;  ///< at which the run will end
+  std::string unit = "nats a token";  ///< of the loss
+  std::string command{};              ///< that starts such a run
+  Index steps = 0;                    ///< at which the run will end
   std::map<std::string, std::string> settings{};
 
-  Index step() const { return last_.step; }
+  Index step() const { return history_.last.step; }
 
-  void add(const StepMetrics& metrics);
+  void add(const StepMetrics& metrics) { history_.add(metrics); }
 
   /// The first stays, for comparison with the last few.
   void add(TextSample sample);
@@ -39,7 +37,7 @@ class Page {
   std::string html() const;
 
  private:
-  static constexpr std::size_t most_samples = 6, most_terms = 16;
+  static constexpr std::size_t most_samples = 6;
 
   std::string heading() const;
   std::string figures() const;
@@ -47,13 +45,7 @@ class Page {
   std::string samples() const;
   std::string table() const;
 
-  Series loss_, validation_, lr_, throughput_, grad_norm_, skipped_;
-  std::map<std::string, Series> terms_;
-  StepMetrics last_;
-  std::optional<double> last_validation_;
-  std::optional<std::pair<Index, double>> best_;
-  Index skipped_count_ = 0;
-  double tokens_ = 0, seconds_ = 0;
+  History history_;
   std::deque<TextSample> samples_;
 };
 
