@@ -48,6 +48,11 @@ class Reporter {
                    " the loss is ", std::max(step.loss, step.val_loss.value_or(0)),
                    ", far worse than a uniform guess; try a lower learning rate"));
     }
+    flat_steps_ = step.measures.contains("reward_std") && step.measures.at("reward_std") == 0 ? flat_steps_ + 1 : 0;
+    if (flat_steps_ == 10)
+      warn(
+          "for 10 steps every completion has had the same reward as the rest of its group, so there is nothing to "
+          "learn from");
     if (step.step == steps_) bar_.finish();
     const std::string before = held_out(step.initial_val_loss, step.initial_val_measures);
     const std::string after = held_out(step.val_loss, step.val_measures);
@@ -65,7 +70,7 @@ class Reporter {
 
  private:
   quern::ProgressBar bar_;
-  quern::Index done_, steps_;
+  quern::Index done_, steps_, flat_steps_ = 0;
   std::string counted_;
   bool has_diverged_ = false;
 };

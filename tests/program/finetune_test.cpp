@@ -203,7 +203,7 @@ TEST_CASE("finetune refuses bad input before it trains") {
     CHECK_FALSE(std::filesystem::exists(here / "run/metrics.jsonl"));
   };
   refusal("", "--out");
-  refusal("--out run", "its model is base/model", "base");
+  refusal("--out base --resume", "would write into", "base");
   refusal("--out base --resume", "would write into");
   refusal("--out base/model/run", "would write into");
   refusal("--out run --seq 2", "try --seq");

@@ -47,7 +47,7 @@ TEST_CASE("generate continues one prompt or a file of them, and refuses bad inpu
   CHECK(here.refuses(command + "--prompts gap", "gap, line 2: the prompt is empty"));
   CHECK(here.refuses(command + "--prompts long --context 64", "line 2: generate: the prompt has 65 tokens"));
   CHECK(here.refuses(command + "--prompt a --top-p 2", "top_p must be from 0 to 1"));
-  CHECK(here.refuses("generate --model run --prompt a", "its model is run/model"));
+  CHECK(here.quern("generate --model run --prompt a").out == here.quern("generate --model run/model --prompt a").out);
   CHECK(here.refuses("chat --model run/model < gap", "fine-tune it on conversations"));
   here.write("run/model/model.safetensors", here.weights("run").substr(0, 9000));
   CHECK(here.refuses(command + "--prompt a", "model.safetensors"));

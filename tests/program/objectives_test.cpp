@@ -57,7 +57,7 @@ TEST_CASE("DPO and GRPO teach what eval then finds, and report compares them") {
   CHECK(here.metrics("dpo").back()["reward_margin"] > 0.1);
   CHECK(here.eval("--task preferences --data pairs.jsonl --model dpo")["accuracy"] == 1);
 
-  REQUIRE(here.finetune(grpo + "--reward exact-match --lora-rank 4 --no-merge --steps 30 --adamw-lr 0.01 --out grpo")
+  REQUIRE(here.finetune(grpo + "--reward exact-match --lora-rank 4 --no-merge --steps 30 --adamw-lr 0.003 --out grpo")
               .status == 0);
   const Json after = here.eval(sampled + "grpo --each-row rows.jsonl");
   CHECK(after["exact_match"] > 0.85);
@@ -175,6 +175,8 @@ TEST_CASE("rows and flags for another objective are refused, with the one that f
   CHECK(here.refuses("eval --model base --data questions.jsonl", "--task choices"));
   CHECK(refuses("--data chat.jsonl --beta 0.1", "--beta is for --objective dpo or grpo, not sft"));
   CHECK(refuses(grpo, "needs a --reward"));
+  CHECK_THAT(here.finetune(grpo + "--reward valid_json --steps 10 --out flat").errors,
+             ContainsSubstring("nothing to learn from"));
   CHECK(refuses(grpo + "--reward valid_json --temperature 0", "--temperature of 0"));
   CHECK(refuses(grpo + "--reward valid_json --iterations 2 --steps 3", "multiple of --iterations"));
   CHECK(refuses("--objective distill --data chat.jsonl", "needs a --teacher"));

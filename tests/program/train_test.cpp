@@ -159,8 +159,12 @@ TEST_CASE("a run that is stopped by the clock resumes to the same weights, where
   const Outcome stopped = here.train("--text text.txt --out run --resume --max-time 0.000001");
   CHECK(stopped.status == 75);
   CHECK_THAT(stopped.errors, ContainsSubstring("starts afresh") && ContainsSubstring("stopped after step 1 of 30"));
-  for (const std::string model : {"run", "run/model", "run/checkpoints/step-00000001"})
-    CHECK(here.refuses("eval --text text.txt --model " + model, "has not written its model"));
+  CHECK(here.refuses("eval --text text.txt --model run/model", "has not written its model"));
+  for (const std::string model : {"run", "run/checkpoints/step-00000001"})
+    CHECK_THAT(here.quern("eval --text text.txt --model " + model).out, ContainsSubstring("nats a token"));
+  // The first release's checkpoints do not describe their model.
+  CHECK(here.refuses("eval --text text.txt --model " QUERN_SOURCE_DIR "/tests/fixtures/checkpoint-v1",
+                     "has not written its model"));
 
   const auto refusal = [&](const std::string& arguments, const char* words) {
     const Outcome outcome = here.train("--out run --resume " + arguments);

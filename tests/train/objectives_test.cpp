@@ -206,7 +206,8 @@ TEST_CASE("DPO's reference is computed again if its file is damaged, and never f
   Optimizer<AdamW> optimizer(model.parameters());
   Dpo prepared(pairs(7));
   CHECK(score_reference(model, prepared));
-  load_checkpoint(list_checkpoints(parts.path()).back(), optimizer);
+  const std::filesystem::path last = list_checkpoints(parts.path()).back();
+  load_checkpoint(last, optimizer, verify_checkpoint(last).settings.fixed);
   CHECK_THROWS_WITH(train(model, optimizer, Dpo(pairs(7)), {.steps = 7}), ContainsSubstring("from before it trained"));
   CHECK(train(model, optimizer, prepared, {.steps = 7}).measures.at("reward_margin") > 0);
 }

@@ -65,12 +65,12 @@ class PreferenceReader : PromptReader {
     return std::exchange(turns_, std::move(prompt));
   }
 
-  /// Two whole texts. A space stays with the word after it, as tokenizers have it.
+  /// Two whole texts, parted as in TRL: a space stays with the word after it, and neither reply is empty.
   void take_shared_text() {
     std::string &chosen = replies_[0][0].content, &rejected = replies_[1][0].content;
     std::size_t size = std::ranges::mismatch(chosen, rejected).in1 - chosen.begin();
-    while (size > 0 && size < chosen.size() && utf8::is_continuation(utf8::byte_at(chosen, size))) --size;
-    if (size > 0 && chosen[size - 1] == ' ') --size;
+    if (size > 0 && (size == std::min(chosen.size(), rejected.size()) || chosen[size - 1] == ' ')) --size;
+    while (size > 0 && utf8::is_continuation(utf8::byte_at(chosen, size))) --size;
     if (size == 0)
       object_.field().refuse(R"(has no "prompt", and its two texts do not start with one; its keys are )", keys());
     turns_ = {{ChatRole::user, chosen.substr(0, size)}};

@@ -1,6 +1,7 @@
 // Reads the messages that come before a reply, for the rows that have no single reply to learn.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,9 @@ class PromptReader : protected RowReader {
       read_side(*list, ChatRole::user);
     } else if (list) {
       messages_.read_messages(list->unquoted(), false);
+      const auto copy = object_.peek({"prompt"});  // Some sets have the request twice.
+      if (copy && copy->value().is_string() && std::ranges::count(turns_, copy->text(), &ChatMessage::content) > 0)
+        object_.take({"prompt"});
     } else if (input && input->is_object() && input->value().find("messages") != nullptr) {  // OpenAI's
       RowObject request(*object_.take({"input"}));
       messages_.read_messages(request.need({"messages"}), false);
