@@ -35,7 +35,10 @@ def make_rows(count: int, query: tuple[int, int], choice: tuple[int, int]) -> li
     def text(sizes: tuple[int, int]) -> str:
         return " ".join(generator.choices(WORDS, k=generator.randint(*sizes)))
 
-    return [{"query": text(query), "choices": [text(choice) or letter for letter in "ABCD"], "gold": 0} for _ in range(count)]
+    return [
+        {"query": text(query), "choices": [text(choice) or letter for letter in "ABCD"], "gold": 0}
+        for _ in range(count)
+    ]
 
 
 def time_harness(peer: HFLM, rows: list[dict[str, Any]], shots: int) -> tuple[float, float]:
@@ -64,12 +67,23 @@ def main() -> None:
         rows = make_rows(count + shots, query, choice)
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
             print(*map(json.dumps, rows), sep="\n", file=file, flush=True)
-            command = [options.bin / "quern", "eval", "--model", options.model, "--task", "choices", "--data", file.name]
+            command = [
+                options.bin / "quern",
+                "eval",
+                "--model",
+                options.model,
+                "--task",
+                "choices",
+                "--data",
+                file.name,
+            ]
             command += ["--shots", shots, "--threads", options.threads, "--json"]
             began = time.perf_counter()
             output = subprocess.run([str(word) for word in command], capture_output=True, check=True).stdout
             ours = time.perf_counter() - began
-        theirs, accuracy = min((time_harness(peer, rows, shots) for peer in peers), default=(float("nan"), float("nan")))
+        theirs, accuracy = min(
+            (time_harness(peer, rows, shots) for peer in peers), default=(float("nan"), float("nan"))
+        )
         both = f"{json.loads(output)['accuracy']:.3f}, {accuracy:.3f}"
         print(f"| {name} | {count} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f}x | {both} |", flush=True)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from compare_finetuning import WARMUP_STEPS, WORDS, run, timed_steps
+from workloads import KEEP_MEMORY
 
 PAIRS, PROMPTS, GROUP = 4, 2, 8
 # Every group's rewards differ, so that quern can skip none.
@@ -45,14 +46,27 @@ def trl_setups(options: argparse.Namespace, rank: int) -> dict[str, dict[str, An
     parts = PAIRS if options.objective == "dpo" else PROMPTS
     accumulating = {"per_device_train_batch_size": common["per_device_train_batch_size"] // parts}
     accumulating |= {"gradient_accumulation_steps": parts, "gradient_checkpointing": False}
-    return {"default": common, "plain": common | {"gradient_checkpointing": False}, "accumulating": common | accumulating}
+    return {
+        "default": common,
+        "plain": common | {"gradient_checkpointing": False},
+        "accumulating": common | accumulating,
+    }
 
 
 def compare(options: argparse.Namespace, rank: int, scratch: Path) -> None:
     steps, batch = WARMUP_STEPS + options.steps, PAIRS if options.objective == "dpo" else PROMPTS
     data, output = scratch / "rows.jsonl", scratch / "output"
     write_rows(data, options, steps * batch)
-    quern = [options.bin / "quern", "finetune", "--model", options.model, "--data", data, "--objective", options.objective]
+    quern = [
+        options.bin / "quern",
+        "finetune",
+        "--model",
+        options.model,
+        "--data",
+        data,
+        "--objective",
+        options.objective,
+    ]
     quern += ["--batch", batch, "--steps", steps, "--lora-rank", rank, "--adamw-lr", 1e-6, "--threads", options.threads]
     quern += ["--val-fraction", 0, "--sample-tokens", 0]
     if options.objective == "grpo":
@@ -69,11 +83,21 @@ def compare(options: argparse.Namespace, rank: int, scratch: Path) -> None:
         print(f"quern {flags}: the steps trained on {tokens} tokens", file=sys.stderr)
     for name in options.setup:
         job = {"model": str(options.model), "data": str(data), "objective": options.objective, "rank": rank}
-        job |= {"steps": steps, "threads": options.threads, "settings": trl_setups(options, rank)[name]}
-        peak = run([sys.executable, Path(__file__).with_name("trl_objectives.py"), json.dumps(job)], {}, output)
+        job |= {
+            "steps": steps,
+            "threads": options.threads,
+            "settings": trl_setups(options, rank)[name.removesuffix("-malloc")],
+        }
+        peak = run(
+            [sys.executable, Path(__file__).with_name("trl_objectives.py"), json.dumps(job)],
+            KEEP_MEMORY if name.endswith("-malloc") else {},
+            output,
+        )
         results[f"TRL {name}"] = statistics.median(timed_steps(output)), peak
 
-    print(f"\n| {options.objective}, {f'LoRA of rank {rank}' if rank else 'in full'} | Seconds a step | Peak MB |\n|---|---|---|")
+    print(
+        f"\n| {options.objective}, {f'LoRA of rank {rank}' if rank else 'in full'} | Seconds a step | Peak MB |\n|---|---|---|"
+    )
     for name, (seconds, peak) in results.items():
         print(f"| {name.strip()} | {seconds:.2f} | {peak:.0f} |", flush=True)
 
@@ -83,12 +107,16 @@ def main() -> None:
     parser.add_argument("--model", type=Path, required=True, help="a Hugging Face folder")
     parser.add_argument("--objective", choices=["dpo", "grpo"], required=True)
     parser.add_argument("--bin", type=Path, default=Path("build/bench/bin"), help="where quern is")
-    parser.add_argument("--prompt-words", type=int, default=80, help="the chat format and a request add about 40 tokens")
+    parser.add_argument(
+        "--prompt-words", type=int, default=80, help="the chat format and a request add about 40 tokens"
+    )
     parser.add_argument("--reply-tokens", type=int, default=64)
     parser.add_argument("--lora-rank", type=int, nargs="+", default=[16, 0], help="0 trains every weight")
     parser.add_argument("--flags", nargs="*", default=[""], help="for each run of quern, such as ' --precision int8'")
-    setups = ["default", "plain", "accumulating"]
-    parser.add_argument("--setup", nargs="*", choices=setups, default=setups, help="only TRL's default recomputes activations")
+    setups = [name + tuned for name in ("default", "plain", "accumulating") for tuned in ("", "-malloc")]
+    parser.add_argument(
+        "--setup", nargs="*", choices=setups, default=setups, help="only TRL's default recomputes activations"
+    )
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--steps", type=int, default=2, help="timed steps of each run, after the warm-up")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Writes the generated rows of the recipes in docs/dpo.md and docs/grpo.md. No held-out prompt is among those to train on.
+"""Writes the rows of the recipes in docs/dpo.md and docs/grpo.md. No held-out prompt is among those to train on.
 
 Example: python bench/train/recipe_data.py data
 """
@@ -10,9 +10,30 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-NAMES = "Ada Ben Cleo Dan Eva Finn Gia Hugo Ida Jon Kira Leo Mia Ned Ola Pia Raj Sam Tia Uma".split()
-TOWNS = "Oslo Lima Cairo Paris Delhi Quito Tokyo Rome Bern Riga".split()
-JOBS = "miller baker nurse pilot teacher farmer".split()
+NAMES = [
+    "Ada",
+    "Ben",
+    "Cleo",
+    "Dan",
+    "Eva",
+    "Finn",
+    "Gia",
+    "Hugo",
+    "Ida",
+    "Jon",
+    "Kira",
+    "Leo",
+    "Mia",
+    "Ned",
+    "Ola",
+    "Pia",
+    "Raj",
+    "Sam",
+    "Tia",
+    "Uma",
+]
+TOWNS = ["Oslo", "Lima", "Cairo", "Paris", "Delhi", "Quito", "Tokyo", "Rome", "Bern", "Riga"]
+JOBS = ["miller", "baker", "nurse", "pilot", "teacher", "farmer"]
 
 
 def comparisons() -> list[dict[str, str]]:

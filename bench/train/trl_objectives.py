@@ -35,7 +35,13 @@ def main() -> None:
     given = {"train_dataset": rows, "processing_class": AutoTokenizer.from_pretrained(job["model"])}
     given["peft_config"] = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"output_dir": folder, "max_steps": job["steps"], "learning_rate": 1e-6, "use_cpu": True, "bf16": False}
+        settings = {
+            "output_dir": folder,
+            "max_steps": job["steps"],
+            "learning_rate": 1e-6,
+            "use_cpu": True,
+            "bf16": False,
+        }
         settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, **job["settings"]}
         if job["objective"] == "dpo":
             trainer = DPOTrainer(model, args=DPOConfig(**settings), **given)

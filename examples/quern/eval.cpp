@@ -1,5 +1,7 @@
 // quern eval: a model's loss, its accuracy on questions or pairs, or the score of what it writes.
 #include <algorithm>
+#include <cmath>
+#include <cstdint>
 #include <iomanip>
 #include <iostream>
 #include <memory>
@@ -32,6 +34,22 @@ struct Result {
 std::string with_error(const quern::Estimate& estimate) {
   return message(std::fixed, std::setprecision(4), estimate.mean,
                  estimate.rows > 1 ? message(" ± ", std::fixed, std::setprecision(4), estimate.standard_error) : "");
+}
+
+/// The keys that the first release printed come first, in its order and spacing.
+std::string summary_line(Json summary) {
+  std::string line;
+  const auto add = [&](const std::string& key, const Json& value) {
+    line += message(line.empty() ? "{\"" : ", \"", key, "\": ");
+    const bool is_real = value.is_number_float() && std::isfinite(value.get<double>());
+    line += is_real ? message(std::setprecision(9), value.get<double>()) : quern::detail::print_json(value);
+  };
+  for (const char* key : {"loss", "tokens", "bits_per_byte"}) {
+    if (summary.contains(key)) add(key, summary[key]);
+    summary.erase(key);
+  }
+  for (const auto& [key, value] : summary.items()) add(key, value);
+  return line + '}';
 }
 
 Index limited(const Flags& flags, Index rows) { return flags.limit > 0 ? std::min(flags.limit, rows) : rows; }
@@ -133,7 +151,9 @@ Result measure_loss(const Flags& flags, const Model& model, Index wanted) {
   result.text =
       message(std::fixed, std::setprecision(4), "loss ", loss.mean, " nats a token, over ", tokens, " tokens");
   if (is_text) result.text += message(std::fixed, std::setprecision(4), "; ", bits, " bits a byte");
-  if (rows > 1) result.text += message(std::fixed, std::setprecision(4), "; standard error ", loss.standard_error);
+  // Scripts read the line of the result as the first release printed it.
+  if (rows > 1 && !flags.json)
+    std::cerr << message(std::fixed, std::setprecision(4), "standard error ", loss.standard_error, '\n');
   return result;
 }
 
@@ -170,7 +190,7 @@ Result result_of(const quern::ChoiceResults& found, const quern::ExampleSet<E>& 
 
 void tell_of_own_shots(Index left) {
   require(left > 0, "--shots leaves no row of --data to evaluate; give --shots-from");
-  std::cerr << "the first rows are the few-shot examples, so " << left << " are left to evaluate\n";
+  std::cerr << "rows that are among the few-shot examples are not scored, so " << left << " are left to evaluate\n";
 }
 
 Result measure_choices(const Flags& flags, const Model& model, Index length) {
@@ -182,13 +202,17 @@ Result measure_choices(const Flags& flags, const Model& model, Index length) {
   if (flags.shots > 0) {
     const auto source = flags.shots_from.empty() ? questions : open(files_of({flags.shots_from}));
     std::map<std::string, Index> taken;
-    std::vector<Index> rest;
+    std::set<std::uint64_t> shown;
     for (Index at = 0; at < source.size(); ++at) {
-      quern::Question example = source[at];
-      ++taken[example.introduction] <= flags.shots ? options.examples.push_back(std::move(example))
-                                                   : rest.push_back(at);
+      const quern::Question example = source[at];
+      if (++taken[example.introduction] <= flags.shots) shown.insert(options.examples.emplace_back(example).digest());
     }
-    if (flags.shots_from.empty()) tell_of_own_shots((questions = questions.select(rest)).size());
+    std::vector<Index> rest;
+    for (Index at = 0; at < questions.size(); ++at) {
+      if (!shown.contains(questions[at].digest())) rest.push_back(at);
+    }
+    if (std::ssize(rest) < questions.size()) tell_of_own_shots(std::ssize(rest));
+    questions = questions.select(rest);
   }
   questions = questions.part(0, limited(flags, questions.size()));
   quern::ProgressBar bar(std::cerr, {"eval", questions.size(), "rows"});
@@ -214,7 +238,8 @@ Result measure_preferences(const Flags& flags, const Model& model, Index length)
 }
 
 quern::ExampleSet<quern::Prompt> open_prompts(const Flags& flags, const quern::ChatFormat& format, Index length) {
-  quern::PromptOptions wanted{flags.sampling.max_tokens, flags.reward.need_answers(), true};
+  quern::PromptOptions wanted = quern::prompts_for(flags.reward.rewards(), flags.sampling.max_tokens);
+  wanted.replies_are_answers = true;
   const auto open = [&](const Files& files, const quern::PromptOptions& how) {
     return open_examples(
         files, example_options(flags, length), in_format(format),
@@ -223,17 +248,18 @@ quern::ExampleSet<quern::Prompt> open_prompts(const Flags& flags, const quern::C
   };
   const Files files = files_of(flags.corpus.data);
   if (flags.shots == 0) return open(files, wanted);
+  const auto can_be_read_twice = [](const auto& file) {
+    return quern::detail::is_folder(file) || std::filesystem::is_regular_file(file);
+  };
+  require(!flags.shots_from.empty() || std::ranges::all_of(files, can_be_read_twice),
+          "--shots needs --shots-from when --data is a pipe");
   const auto source = open(flags.shots_from.empty() ? files : files_of({flags.shots_from}), {0, true, true});
   require(source.size() >= flags.shots, "there are only ", source.size(), " examples, and --shots is ", flags.shots);
-  std::set<std::string> places;
-  for (Index at = 0; at < flags.shots; ++at) {
-    wanted.shots.push_back(source[at]);
-    places.insert(source.place(at));
-  }
+  for (Index at = 0; at < flags.shots; ++at) wanted.shots.push_back(source[at]);
   const auto all = open(files, wanted);
   std::vector<Index> rest;
   for (Index at = 0; at < all.size(); ++at) {
-    if (!places.contains(all.place(at))) rest.push_back(at);
+    if (std::ranges::count(wanted.shots, all[at].row, &quern::Prompt::row) == 0) rest.push_back(at);
   }
   if (std::ssize(rest) < all.size()) tell_of_own_shots(std::ssize(rest));
   return all.select(rest);
@@ -242,6 +268,8 @@ quern::ExampleSet<quern::Prompt> open_prompts(const Flags& flags, const quern::C
 Result measure_replies(const Flags& flags, const Model& model, Index length) {
   const quern::ChatFormat format = flags.chat.format_for(tokenizer_of(flags.model, flags.adapter));
   auto prompts = open_prompts(flags, format, length);
+  if (const Index dropped = prompts.report().dropped; dropped > 0)
+    std::cerr << "warning: " << dropped << " rows are not scored, since their prompts leave no room for --max-tokens\n";
   prompts = prompts.part(0, limited(flags, prompts.size()));
   quern::ProgressBar bar(std::cerr, {"eval", prompts.size(), "rows"});
   const std::vector<quern::Reward> rewards = flags.reward.rewards();
@@ -302,7 +330,7 @@ void run(const Flags& flags) {
                                                      : measure_replies;
   const Result result = measure(flags, model, length);
   print_profile(backend, flags.compute);
-  std::cout << (flags.json ? quern::detail::print_json(result.summary) : result.text) << '\n';
+  std::cout << (flags.json ? summary_line(result.summary) : result.text) << '\n';
   if (!row_file) return;
   for (const Json& row : result.rows) row_file->write(quern::detail::print_json(row) + '\n');
   row_file->commit();

@@ -65,7 +65,7 @@ struct Flags {
   void settle(const CLI::App& command) {
     refuse_unused_flags(
         command, "--task", task,
-        {{{"loss"}, {"--text", "--dtype"}},
+        {{{"loss"}, {"--text", "--dtype", "--keep-bytes", "--pread", "--separate-documents"}},
          {{"choices", "generate"}, {"--shots"}},
          {{"preferences", "generate"}, {"--raw-text"}},
          {{"loss", "preferences", "generate"},

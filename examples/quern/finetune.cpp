@@ -114,7 +114,7 @@ void train(Flags& flags, Run& run) {
   options.seed = static_cast<std::uint64_t>(flags.run.seed);
   if (lora && flags.tokens.empty() && !flags.as_first_release) add_untrained(model, added_in_use, options.tokens);
   const auto adapter = lora ? model.add_adapter(options) : quern::Adapter<Backend>();
-  task.settings = settings_for(flags, model);
+  task.settings.merge(settings_for(flags, model));
   if (!options.tokens.empty()) {
     task.settings["--lora-tokens"] = spelled(options.tokens, format.tokenizer());
     std::cerr << "the rows of these tokens train too: " << task.settings["--lora-tokens"] << '\n';
@@ -173,6 +173,8 @@ void add_finetune(CLI::App& app) {
   command.footer(
       "Example:\n  quern finetune --model SmolLM2-135M-Instruct --data chat.jsonl --lora-rank 16 --out runs/chat");
   command.callback([flags, &command] {
+    pin_model(command, "--model", flags->model);
+    pin_model(command, "--teacher", flags->objective.teacher.model);
     flags->run.config = config_of(command);
     flags->objective.settle(command);
     finetune::run(*flags);

@@ -141,7 +141,8 @@ quern::ExampleSet<quern::Preference> open_pairs(const Flags& flags, const Files&
 
 quern::ExampleSet<quern::Prompt> open_prompts(const Flags& flags, const Files& files, const quern::ChatFormat& format) {
   const ObjectiveFlags& objective = flags.objective;
-  const quern::PromptOptions wanted{objective.grpo.sampling.max_tokens, objective.reward.need_answers()};
+  const quern::PromptOptions wanted =
+      quern::prompts_for(objective.reward.rewards(), objective.grpo.sampling.max_tokens);
   return open_examples(
       files, example_options(flags), in_format(format),
       [&](const Files& paths, const auto& options) { return quern::read_prompts(paths, format, options, wanted); },

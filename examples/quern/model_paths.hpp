@@ -1,6 +1,7 @@
 // What a flag that takes a model makes of a run's folder, a checkpoint or an adapter.
 #pragma once
 
+#include <CLI/CLI.hpp>
 #include <filesystem>
 #include <iostream>
 #include <string>
@@ -18,6 +19,21 @@ inline void resolve_model(std::string& model, std::string& adapter) {
                          found.adapter.string(), ", so it cannot take another");
   model = found.model;
   if (!found.adapter.empty()) adapter = found.adapter;
+}
+
+/// Replaces a run's folder with what it stands for now, in the flag and in what `config_of` records of it. That run may
+/// go on, and this one must resume from the same model.
+inline void pin_model(CLI::App& command, const std::string& flag, std::string& path) {
+  if (path.empty() || !quern::detail::path_exists(std::filesystem::path(path) / quern::detail::run_metrics_name))
+    return;
+  const quern::FoundModel found = quern::find_model(path);
+  for (const std::string& note : found.notes) std::cerr << note << '\n';
+  path = found.adapter.empty() ? found.model : found.adapter;
+  if (quern::is_checkpoint(path))
+    std::cerr
+        << "warning: a resume needs that checkpoint, which its run removes if it goes on; quern convert makes a copy\n";
+  command.get_option(flag)->clear();
+  command.get_option(flag)->add_result(path);
 }
 
 /// For a model that is to be trained further.

@@ -40,8 +40,6 @@ struct RewardFlags {
     if (!command_line.empty()) all.push_back(quern::reward_command(command_line, timeout));
     return all;
   }
-
-  bool need_answers() const { return std::ranges::any_of(rewards(), &quern::Reward::needs_answer); }
 };
 
 }  // namespace program

@@ -66,12 +66,18 @@ struct TeacherFlags {
   void teach(Task& task, const quern::AnySampleSource& training,
              const std::optional<quern::AnySampleSource>& validation, Index eval_tokens, const Run& run) const {
     if (!model.empty()) task.details["--teacher"] = model;
+    if (!adapter.empty())
+      task.settings["the teacher's adapter"] =
+          quern::detail::checksum_of_file(adapter + "/adapter_model.safetensors").text();
     if (!quantize.empty()) task.notes["--teacher-quantize"] = quantize;
     task.objectives = [*this, training, validation, eval_tokens, &run](const Model& student) -> Objectives {
       if (model.empty()) return {quern::NextToken(training), {}, validation};
       quern::LoadOptions how{.precision = run.activation_type(), .frozen = true};
       if (!quantize.empty()) how.quantization = quern::adapter_base_quantization(quantize == "q4" ? 4 : 8);
-      const Model teacher = quern::load_with_adapter(model, adapter, how, student.backend());
+      const quern::ModelSource source = quern::read_model_source(model);
+      if (!adapter.empty()) how.new_ids = quern::new_ids_of_adapter(adapter, source);
+      Model teacher = quern::load_from_source(source, how, student.backend());
+      if (!adapter.empty()) teacher.attach(quern::load_adapter(teacher, adapter));
       Objectives both{quern::Distillation(teacher, training, options())};
       if (const auto sample = quern::detail::validation_sample({.validation = validation, .eval_tokens = eval_tokens}))
         both.held_out.emplace(quern::Distillation(teacher, *sample, options()));

@@ -161,6 +161,8 @@ void add_train(CLI::App& app) {
   flags->add_to(command);
   command.footer("Example:\n  quern train --text book.txt --layers 2 --seq 64 --batch 32 --steps 300 --out runs/book");
   command.callback([flags, &command] {
+    pin_model(command, "--init-from", flags->init_from);
+    pin_model(command, "--teacher", flags->teacher.model);
     flags->run.config = config_of(command);
     launch(flags->run, [&](Run& run) { train::train_decoder(*flags, run); });
   });

@@ -93,6 +93,10 @@ TEST_CASE("a pair that cannot be meant is refused with its line") {
     CHECK_THROWS_WITH(files.pairs("\n" + row), ContainsSubstring("rows.jsonl, line 2") && ContainsSubstring(cause));
   };
   refuses(R"({"prompt": "Q", "chosen": "a"})", "needs a \"chosen\" and a \"rejected\"");
+  refuses(R"({"prompt": "Q", "chosen": "a", "rejected": ""})", "rejected is empty");
+  refuses(R"({"prompt": null, "chosen": "I will", "rejected": "It is"})", "prompt is empty");
+  refuses(R"({"system": "Be brief", "chosen": "Q: a", "rejected": "Q: b"})", "system has no place");
+  refuses(R"({"prompt": "Q", "answer": "A"})", "`Grpo`");
   refuses(R"({"chosen": "a", "rejected": "b"})", "has no \"prompt\"");
   refuses("{\"chosen\": [" + good + "], \"rejected\": [" + bad + "]}", "has no \"prompt\"");
   refuses("{\"chosen\": [" + user + "], \"rejected\": [" + user + "]}", "must end with a reply");
@@ -122,6 +126,7 @@ TEST_CASE("a row of the wrong kind names the objective that fits") {
       {R"({"prompt": "Q", "chosen": "a", "rejected": "b"})", "`Dpo`"},
       {R"({"prompt": "Q"})", "`Grpo`"},
       {"{\"messages\": [" + user + "]}", "`Grpo`"},
+      {R"({"question": "Q", "choices": ["a", "b"], "gold": 0})", "`evaluate_choices`"},
       {R"({"query": "Q", "choices": ["a", "b"], "gold": 0})", "`evaluate_choices`"}};
   for (const auto& [row, fits] : kinds) {
     INFO(row);
@@ -139,10 +144,11 @@ TEST_CASE("a row of the wrong kind names the objective that fits") {
 
 TEST_CASE("prompts have their answers, their rows and any few-shot examples") {
   const Files files;
-  for (const std::string& row :
-       std::vector<std::string>{R"({"prompt": "Q", "answer": 42})", R"({"problem": "Q", "solution": "42"})",
-                                R"({"question": "Q", "answers": ["42"]})",
-                                "{\"prompt\": [" + user + R"(], "reward_model": {"ground_truth": "42"}})"}) {
+  for (const std::string& row : std::vector<std::string>{
+           R"({"prompt": "Q", "answer": 42})", R"({"problem": "Q", "solution": "42"})",
+           R"({"question": "Q", "answers": ["42"]})", R"({"question": "Q", "answers": "[\"42\"]"})",
+           R"({"question": "Q", "answers": {"text": ["42"], "answer_start": [1]}})",
+           "{\"prompt\": [" + user + R"(], "reward_model": {"ground_truth": "42"}})"}) {
     const Prompt prompt = files.prompts(row, {.needs_answer = true})[0];
     CHECK(files.format.tokenizer().decode(prompt.ids) == "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n");
     CHECK(prompt.answers == std::vector<std::string>{"42"});
@@ -189,6 +195,8 @@ TEST_CASE("questions are read in the published shapes") {
   CHECK(mmlu.introduction + mmlu.query ==
         "The following are multiple choice questions (with answers) about old mills.\n\nQ\nA. B\nB. A\nAnswer:");
   CHECK(mmlu.gold == 0);
+  CHECK(read_questions(files.write("rows.csv", "question,A,B,answer,subject\nQ,B,A,A,old_mills\n"))[0].digest() ==
+        mmlu.digest());
 }
 
 }  // namespace quern::test::example_rows

@@ -28,6 +28,9 @@ TEST_CASE("the final number is found as people write it") {
                                                           {"1,2,3", 3},
                                                           {"from 3-5", 5},
                                                           {"x = -4", -4},
+                                                          {"2.5e3", 2500},
+                                                          {"3 eggs", 3},
+                                                          {"7e", 7},
                                                           {"-$8", -8},
                                                           {"about .5", 0.5},
                                                           {"done.5 left", 5},
@@ -49,6 +52,9 @@ TEST_CASE("the built-in rewards look at what follows the reasoning") {
   CHECK(scored(reward_named("final_number"), written("<think>42</think>no idea")) == 0);
   CHECK_THROWS_WITH(scored(reward_named("final_number"), written("1", "many")),
                     ContainsSubstring("\"many\" has no number"));
+  CHECK(scored(reward_named("final_number"), written("0.00001", "1e-05")) == 1);
+  CHECK_THROWS_WITH(prompts_for({reward_named("final_number")}, 1).check_answer("many"),
+                    ContainsSubstring("no number"));
   CHECK(scored(reward_named("valid_json"), written(R"( {"a": [1]} )")) == 1);
   for (const std::string& text : std::vector<std::string>{"42", "{\"a\": 1} and so", "{'a': 1}", "", {"{}\0x", 4}})
     CHECK(scored(reward_named("valid_json"), written(text)) == 0);

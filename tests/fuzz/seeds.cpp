@@ -235,6 +235,11 @@ Seeds jsonl(const TempDir&) {
        "\n]",
        R"({"tools": "[{\"name\": \"f\"}]", "messages": [{"role": "assistant", "train": 1, "tool_calls": [{"function": {"name": "f", )"
        R"("arguments": "{}"}}]}, {"from": "observation", "value": [1]}, {"from": "function_call", "value": "{\"name\": \"f\"}"}]})",
+       R"({"prompt": "q", "chosen": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}], )"
+       R"("rejected": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "b"}]})",
+       R"({"chosen": "it is a", "rejected": "it is b"})",
+       R"({"question": "q", "choices": {"text": ["a", "b"], "label": ["A", "B"]}, "answerKey": "B"})",
+       R"({"activity_label": "l", "ctx_a": "[a] [title] b", "ctx_b": "c", "endings": ["d", "e"], "label": "1"})",
        files({"", "text,prompt,output\r\n\"a\"\"\nb\",c,d\n,,\ne,f,g"}),
        "\xFF\xFE{\0\"\0t\0e\0x\0t\0\"\0:\0\"\0=\xD8\0\xDE\"\0}\0\n\0"s},
       {"\"tool_calls\"", "\"question\"", "\"context\"", "Infinity", "\\u", "\r", "{\n"}};

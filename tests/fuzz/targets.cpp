@@ -5,6 +5,9 @@
 #include <stdexcept>
 
 #include "quern/data/conversations/row_index.hpp"
+#include "quern/data/examples/preferences.hpp"
+#include "quern/data/examples/prompts.hpp"
+#include "quern/data/examples/questions.hpp"
 #include "quern/data/inspect.hpp"
 #include "quern/data/prepare/rows.hpp"
 #include "quern/data/shards/mapped_shards.hpp"
@@ -188,11 +191,21 @@ void read_rows(Trial& trial, const char* name) {
     }
     detail::require(texts > 0, "no row has a text");
   });
+  static const ChatFormat format(ChatMlFormat{.reasoning = ChatMlFormat::Reasoning::in_reply}, Tokenizer::bytes());
+  const ExampleOptions lenient{.sequence_length = 64, .skip_bad_rows = true, .threads = 1};
+  trial.attempt(name, [&] {
+    const Preference pair = read_preferences(path, format, lenient)[0];
+    Trial::expect(supervised(pair.chosen) > 0 && supervised(pair.rejected) > 0, "each reply has a label");
+  });
+  trial.attempt(name, [&] { read_prompts(path, format, lenient, {.replies_are_answers = true})[0]; });
+  trial.attempt(name, [&] {
+    const Question question = read_questions(path, lenient)[0];
+    Trial::expect(question.gold >= 0 && question.gold < std::ssize(question.choices), "the answer is a choice");
+  });
   std::optional<detail::RowFile> rows;
   trial.attempt(name, [&] { rows.emplace(path); });
   for (Index row = 0; rows && row < std::min<Index>(rows->size(), 16); ++row) {
     trial.attempt(name, [&] {
-      static const ChatFormat format(ChatMlFormat{.reasoning = ChatMlFormat::Reasoning::in_reply}, Tokenizer::bytes());
       detail::jinja::Arena arena;
       const ChatTokens tokens =
           detail::encode_row(detail::RowReader::read(rows->read(row, arena), arena), format).sequences.all.at(0);

@@ -229,3 +229,27 @@ def test_two_hosts_over_tcp_need_no_shared_folder_and_give_the_same_bits(endless
     formula = 150 * 8 * weights(unbroken).size * 2 // 3
     print(f"the second host sent {received} bytes, of which the steps should be {formula}")
     assert received > 0.9 * formula  # An owner of small matrices sends a little less than the mean.
+
+
+def test_dpo_on_three_ranks_is_that_of_one(finetune, tmp_path):
+    pairs = [
+        {"prompt": "corn " * (1 + at % 5), "chosen": "flour", "rejected": "stone " * (1 + at % 3)} for at in range(20)
+    ]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    command = [*finetune[:5], tmp_path / "pairs.jsonl", *finetune[6:], "--objective", "dpo", "--adamw-lr", 0.001]
+    for ranks in (1, 3):
+        run(*on(ranks), *command, "--out", tmp_path / str(ranks))
+    for key in ("loss", "reward_margin", "val_reward_margin"):
+        assert metrics(tmp_path / "3")[-1][key] == pytest.approx(metrics(tmp_path / "1")[-1][key], rel=1e-3)
+
+
+def test_a_reward_that_fails_on_one_rank_is_saved_by_all(finetune, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "corn"}\n' * 10)
+    calls = tmp_path / "calls"
+    reward = (
+        f'[ $OMPI_COMM_WORLD_RANK = 0 ] || {{ echo >> {calls}; [ $(wc -l < {calls}) -le 3 ]; }} && awk "{{print NR}}"'
+    )
+    command = [*finetune[:5], tmp_path / "prompts.jsonl", *finetune[6:], "--objective", "grpo", "--max-tokens", 4]
+    errors = run(*on(2), *command, "--reward-command", reward, "--out", tmp_path / "run", status=None)
+    assert "before step 3, on rank 1" in errors and "exited with status 1" in errors
+    assert [path.name for path in checkpoints(tmp_path / "run")] == ["step-00000002"]

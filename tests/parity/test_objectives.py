@@ -23,7 +23,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 BETA1 = 0.9
 STEPS = "--steps 2 --save-every 1 --clip 0 --warmup 0 --val-fraction 0 --sample-tokens 0 --threads 1"
 ON_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
-# Both sides are in float32, with some hundred sums of up to 49,152 terms behind a gradient; their errors add in squares.
+# In float32, a gradient has some hundred sums of up to 49,152 terms behind it, whose errors add in squares.
 TOLERANCE = 2**-24 * 49152**0.5 * 10
 
 

@@ -64,8 +64,8 @@ TEST_CASE("DPO and GRPO teach what eval then finds, and report compares them") {
   CHECK(after["rows"] == 24);
   const auto rows = json_lines(read_file(here / "rows.jsonl"));
   CHECK(rows.at(23)["place"] == "prompts.jsonl, line 24");
-  CHECK(std::ranges::count_if(rows, [](const Json& row) { return row["text"] == "yes"; }) / 24.0 ==
-        after["exact_match"]);
+  CHECK(std::ranges::count_if(rows, [](const Json& row) { return row["text"] == "yes"; }) ==
+        std::lround(24 * after["exact_match"].get<double>()));
 
   REQUIRE(here.quern("report dpo grpo --out both.html").status == 0);
   const std::string page = read_file(here / "both.html");
@@ -110,8 +110,11 @@ TEST_CASE("a reward's command that breaks leaves a run that can be looked at and
   CHECK(here.eval("--data chat.jsonl --model halfway") ==
         here.eval("--data chat.jsonl --model run/checkpoints/step-00000002"));
 
+  REQUIRE(here.quern("finetune --model run --data chat.jsonl --steps 1 --out branch").status == 0);
+
   here.write("score.sh", scorer);
   REQUIRE(here.quern("finetune --resume --out run").status == 0);
+  CHECK(here.quern("finetune --resume --out branch --steps 2").status == 0);  // from the checkpoint that it began with
   CHECK((here.weights("run") == here.weights("whole")));
   CHECK_THAT(here.quern("generate --model run --prompt say --max-tokens 2").errors, !ContainsSubstring("using"));
 }
@@ -127,6 +130,15 @@ TEST_CASE("an adapter's checkpoint stands for itself on its base, which must not
   CHECK(loss(fourth) == loss("base --adapter run/adapter"));
   CHECK(loss(second) != loss(fourth));
   CHECK(here.refuses("finetune --model " + second + " --data chat.jsonl --out more", "merge it first"));
+  REQUIRE(here.finetune("--data chat.jsonl --objective distill --steps 1 --out taught --teacher " + second).status ==
+          0);
+  CHECK(here.quern("finetune --resume --out taught --teacher " + fourth).errors.find("the teacher's adapter was") !=
+        std::string::npos);
+  std::filesystem::rename(here / "base", here / "away");
+  std::filesystem::last_write_time(here / "run/model",
+                                   std::filesystem::file_time_type::clock::now() - std::chrono::hours(1));
+  CHECK(loss("run") == loss("run/model"));
+  std::filesystem::rename(here / "away", here / "base");
   here.write(fourth + "/adapter_config.json", "{}");
   CHECK(here.refuses("eval --data chat.jsonl --model " + fourth, "is damaged: adapter_config.json"));
   REQUIRE(here.quern("finetune --resume --out base --steps 82").status == 0);
@@ -154,10 +166,14 @@ TEST_CASE("eval answers questions, with few-shot examples") {
   CHECK(plain["rows"] == 10);
   CHECK(plain["accuracy"] == 1);
   CHECK(plain["standard_error"] == 0);
-  CHECK(here.eval("--task choices --data questions.jsonl --model text --shots 2")["rows"] == 22);
+  here.write("one.jsonl", R"({"query": "say", "choices": ["yes", "no"], "gold": 0})");
+  // Half of the rows are the example itself.
+  for (const std::string from : {"", " --shots-from questions.jsonl"})
+    CHECK(here.eval("--task choices --data questions.jsonl --model text --shots 1" + from)["rows"] == 12);
+  CHECK_THAT(here.quern("eval --model text --text text.txt --json").out, Catch::Matchers::StartsWith("{\"loss\": 0."));
   CHECK(here.eval("--task generate --data chat.jsonl --model base --shots 1 --max-tokens 4")["rows"] == 23);
-  CHECK(here.refuses("eval --task choices --data questions.jsonl --model text --shots 30 --shots-from questions.jsonl",
-                     "only 24 examples"));
+  CHECK(here.refuses("eval --task choices --data questions.jsonl --model text --shots 2 --shots-from one.jsonl",
+                     "only 1 examples"));
   CHECK(here.refuses("eval --task choices --data questions.jsonl --model text --each-row questions.jsonl",
                      "is an input"));
 }

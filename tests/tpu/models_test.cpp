@@ -4,7 +4,10 @@
 
 #include "quern/backend/tpu.hpp"
 #include "quern/infer/generator.hpp"
+#include "quern/nn/divergence.hpp"
 #include "quern/optim/optimizer.hpp"
+#include "quern/train/objectives/dpo.hpp"
+#include "quern/train/steps.hpp"
 #include "support/cpu_twin.hpp"
 #include "support/families.hpp"
 
@@ -121,6 +124,28 @@ TEST_CASE("the gradients of other families, and of an adapter on quantized weigh
   CAPTURE(family);
   CHECK(distance(gradients_on(tpu, sizes, family == 0), expected) <=
         gradient_bound(DType::f32, sizes.layers, rows * length) * test::length(expected));
+}
+
+template <Backend B>
+std::vector<float> objective_gradients_on(B& backend) {
+  const auto model = scrambled_on(backend, config);
+  const std::vector<TokenId> prompt = random_ids(37, config.vocab, 1);
+  Dpo dpo(
+      std::vector<Preference>{{reply_sample(prompt, std::vector{1, 2, 3}), reply_sample(prompt, std::vector{4, 5})}});
+  score_reference(model, dpo);
+  dpo.loss(model, dpo.batch({{0}})).backward();
+  const Op<B> op(backend);
+  const auto rows = normal_tensor(op, {5, config.width}, 1);
+  divergence<B>({model.head(), rows}, {model.head(), rows * 2}, op.iota({5}, 0), {.label_weight = 0.5}).loss.backward();
+  return all_gradients(model.parameters());
+}
+
+TEST_CASE("the gradients of DPO, over a shared prompt, and of a divergence match the Cpu backend") {
+  Cpu cpu({.threads = 1});
+  Tpu tpu({.block = 32});
+  const std::vector<float> expected = objective_gradients_on(cpu);
+  CHECK(distance(objective_gradients_on(tpu), expected) <=
+        gradient_bound(DType::f32, 1, rows * length) * test::length(expected));
 }
 
 TEST_CASE("ten steps of each hybrid match the Cpu backend, and so does its greedy text", "[models]") {

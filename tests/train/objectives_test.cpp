@@ -242,6 +242,17 @@ TEST_CASE("a reward that fails on one rank saves the last step and stops them al
   CHECK(verify_checkpoint(list_checkpoints(folder.path()).at(0)).step == 2);
 }
 
+TEST_CASE("an evaluation waits for the end of a round, where the run can be saved") {
+  Cpu cpu;
+  const Net model = student(cpu, false);
+  Optimizer<AdamW> optimizer(model.parameters());
+  std::vector<Index> evaluated;
+  train(
+      model, optimizer, grpo(model, starts_low, 2), grpo(model),
+      {.steps = 8, .batch_size = 1, .eval_every = 3, .on_validation = [&] { evaluated.push_back(optimizer.steps()); }});
+  CHECK(evaluated == std::vector<Index>{4, 6, 8});
+}
+
 TEST_CASE("measures are keys of the metrics") {
   const StepMetrics step{.step = 1,
                          .measures = {{"reward", 0.5}},

@@ -47,12 +47,21 @@ class NumberScanner {
          ++at_) {
       if (is_digit(at_)) digits = 10 * digits + (text_[at_] - '0');
     }
-    if (!is_before_digit('.')) return digits;
-    for (++at_; is_digit(at_); ++at_) {
+    for (at_ += is_before_digit('.') ? 1 : 0; is_digit(at_); ++at_) {
       digits = 10 * digits + (text_[at_] - '0');
       scale *= 10;
     }
-    return digits / scale;
+    return digits / scale * power_of_ten();
+  }
+
+  double power_of_ten() {
+    if (at_ + 1 >= text_.size() || (text_[at_] | 0x20) != 'e') return 1;
+    const char sign = text_[at_ + 1];
+    const std::size_t first = at_ + (sign == '-' || sign == '+' ? 2 : 1);
+    if (!is_digit(first)) return 1;
+    double exponent = 0;
+    for (at_ = first; is_digit(at_); ++at_) exponent = 10 * exponent + (text_[at_] - '0');
+    return std::pow(10, sign == '-' ? -exponent : exponent);
   }
 
   std::string_view text_;
@@ -68,12 +77,17 @@ inline bool matches_exactly(const Completion& completion) {
                              [&](const std::string& answer) { return strip(answer) == answer_in(completion); });
 }
 
+inline double number_in_answer(const std::string& answer) {
+  const std::optional<double> number = final_number(answer);
+  require(number && std::isfinite(*number), "the answer \"", answer.substr(0, 40), "\" has no number");
+  return *number;
+}
+
 inline bool ends_on_right_number(const Completion& completion) {
   const std::optional<double> given = final_number(answer_in(completion));
   return std::ranges::any_of(completion.prompt->answers, [&](const std::string& answer) {
-    const std::optional<double> wanted = final_number(answer);
-    require(wanted.has_value(), "the answer \"", answer.substr(0, 40), "\" has no number");
-    return given && std::abs(*given - *wanted) <= 1e-14 * std::abs(*wanted);
+    const double wanted = number_in_answer(answer);
+    return given && std::abs(*given - wanted) <= 1e-14 * std::abs(wanted);
   });
 }
 
@@ -100,7 +114,19 @@ QUERN_INLINE Reward reward_named(std::string_view name) {
                   "\"; there are exact_match, final_number and valid_json");
   Reward reward = reward_each(std::string(name), checks[found - reward_names.begin()]);
   reward.needs_answer = name != "valid_json";
+  if (name == "final_number") reward.check_answer = detail::number_in_answer;
   return reward;
+}
+
+QUERN_INLINE PromptOptions prompts_for(const std::vector<Reward>& rewards, Index reply_tokens) {
+  const auto check = [rewards](const std::string& answer) {
+    for (const Reward& reward : rewards) {
+      if (reward.check_answer) reward.check_answer(answer);
+    }
+  };
+  return {.reply_tokens = reply_tokens,
+          .needs_answer = std::ranges::any_of(rewards, &Reward::needs_answer),
+          .check_answer = check};
 }
 
 QUERN_INLINE std::optional<double> final_number(std::string_view text) {

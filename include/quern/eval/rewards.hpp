@@ -18,7 +18,11 @@ struct Reward {
   std::string name{};  ///< for its curve and in messages
   std::function<std::vector<double>(std::span<const Completion> completions)> score{};
   bool needs_answer = false;
+  std::function<void(const std::string& answer)> check_answer{};  ///< throws an InputError for one that it cannot use
 };
+
+/// For read_prompts, so that a row which these rewards cannot use is refused as the file opens.
+PromptOptions prompts_for(const std::vector<Reward>& rewards, Index reply_tokens);
 
 /// A reward that looks at one completion at a time.
 Reward reward_each(std::string name, std::function<double(const Completion& completion)> score);
@@ -29,7 +33,7 @@ inline constexpr std::array<std::string_view, 3> reward_names{"exact_match", "fi
 Reward reward_named(std::string_view name);
 
 /// The first number after the last "####" or in the last \boxed{}, and without either the last of the text. It may have
-/// a sign, commas between thousands, decimals, or be a fraction such as 3/4.
+/// a sign, commas between thousands, decimals and an exponent, or be a fraction such as 3/4.
 std::optional<double> final_number(std::string_view text);
 
 /// The reward's scores. It is an error if it throws, or if they are too few, too many or not finite.

@@ -34,14 +34,16 @@ inline void take_folder(const std::filesystem::path& folder, const std::optional
           " holds an adapter, but ", base, " is no longer the base that it was trained on");
 }
 
-/// Whether the run had taken all its steps at this checkpoint, and wrote the result afterwards.
-inline bool is_result_of(const std::filesystem::path& result, const std::filesystem::path& checkpoint,
-                         const CheckpointRecord& record) {
+inline bool is_last_step(const CheckpointRecord& record) {
   const auto steps = record.settings.adjustable.find(steps_setting);
+  return steps != record.settings.adjustable.end() && steps->second == std::to_string(record.step);
+}
+
+/// A run that was extended, and killed before it wrote its model again, has a result that is older than its last step.
+inline bool is_older(const std::filesystem::path& result, const std::filesystem::path& checkpoint) {
   std::error_code absent;
-  return steps != record.settings.adjustable.end() && steps->second == std::to_string(record.step) &&
-         std::filesystem::last_write_time(result, absent) >=
-             std::filesystem::last_write_time(checkpoint / checkpoint_record_name, absent);
+  return std::filesystem::last_write_time(result, absent) <
+         std::filesystem::last_write_time(checkpoint / checkpoint_record_name, absent);
 }
 
 }  // namespace detail
@@ -60,7 +62,8 @@ QUERN_INLINE FoundModel find_model(const std::filesystem::path& path) {
     const std::filesystem::path& newest = checkpoints.back();
     try {
       record = CheckpointFolder(newest).record();
-      if (has_result && (is_result_of(result, newest, *record) || !holds_model_or_adapter(newest))) break;
+      if (has_result && ((is_last_step(*record) && !is_older(result, newest)) || !holds_model_or_adapter(newest)))
+        break;
       verify_checkpoint(newest);
     } catch (const DamagedCheckpointError& error) {
       found.notes.push_back(message("warning: ", error.what()));
@@ -68,8 +71,14 @@ QUERN_INLINE FoundModel find_model(const std::filesystem::path& path) {
       continue;
     }
     if (!holds_model_or_adapter(newest)) return found;  // The loader says how to get its model.
+    try {
+      take_folder(newest, record, found);
+    } catch (const InputError&) {
+      if (!has_result || !is_last_step(*record)) throw;
+      found.adapter.clear();  // Copying a finished run changes its times, and may leave an adapter's base behind.
+      break;
+    }
     found.notes.push_back(message("using ", newest.string(), ", the run's newest checkpoint"));
-    take_folder(newest, record, found);
     return found;
   }
   require(has_result || !path_exists(path / run_metrics_name), path.string(),

@@ -233,7 +233,9 @@ StepMetrics train_loop(const M& model, O& optimizer, const Course<M>& course, co
     metrics.initial_val_loss = before.val_loss;
     metrics.initial_val_measures = before.val_measures;
     try {
-      if (metrics.step == options.steps || is_due(metrics.step, options.eval_every))
+      // Within a round, an evaluation that failed would leave a step that cannot be saved.
+      const Index every = options.eval_every, step = metrics.step;
+      if (step == options.steps || (every > 0 && step % repeats == 0 && step / every > (step - repeats) / every))
         validate(metrics.val_loss, metrics.val_measures);
     } catch (const ObjectiveError&) {
       if (options.on_step) options.on_step(metrics);

@@ -9,7 +9,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "quern/io/containers/tables.hpp"
 #include "quern/text/jinja/from_json.hpp"
 #include "quern/text/jinja/printing.hpp"
 #include "quern/text/unicode/strings.hpp"
@@ -143,6 +145,13 @@ class RowObject {
     const std::optional<RowField> found = take(names);
     if (!found) field_.refuse("has no \"", *names.begin(), "\"");
     return *found;
+  }
+
+  /// Its keys, for a message.
+  std::string names() const {
+    std::vector<std::string> all;
+    for (const jinja::Entry& entry : field_.entries()) all.emplace_back(entry.key.view());
+    return quoted_names(all);
   }
 
   void list_unused(std::set<std::string>& unused) const {

@@ -12,7 +12,7 @@
 
 namespace quern::detail {
 
-enum class RowKind : std::uint8_t { conversation, preference, prompt, question };
+enum class RowKind : std::uint8_t { conversation, preference, prompt, answered_prompt, question };
 
 inline constexpr auto message_keys = std::to_array<std::string_view>({"messages", "conversations", "conversation"});
 inline constexpr auto reply_keys = std::to_array<std::string_view>({"completion", "output", "response"});
@@ -27,9 +27,12 @@ inline std::optional<RowKind> kind_of(const RowField& row) try {
   if (row.is_object()) {
     RowObject object(row);
     if (object.take_filled(rejected_keys)) return RowKind::preference;
-    if (object.take_filled({"choices", "endings", "answerkey"})) return RowKind::question;
+    if (object.take_filled({"choices", "endings", "answerkey"}) || (object.peek({"a"}) && object.peek({"b"})))
+      return RowKind::question;
     if (object.take_filled(reply_keys)) return RowKind::conversation;
-    if (object.peek(chosen_keys) || object.peek(reply_keys) || object.peek({"answer"})) return std::nullopt;
+    if (object.peek(chosen_keys) || object.peek(reply_keys)) return std::nullopt;
+    if (object.peek({"answer"}))
+      return object.peek({"prompt", "question"}) ? std::optional(RowKind::answered_prompt) : std::nullopt;
     messages = object.take_filled(message_keys);
     if (!messages) return object.take_filled({"prompt"}) ? std::optional(RowKind::prompt) : std::nullopt;
   }
@@ -46,6 +49,8 @@ inline const char* advice_for(RowKind kind) {
     case RowKind::conversation: return "the row has one reply to learn, so it is for `NextToken`";
     case RowKind::preference: return "the row has a chosen and a rejected reply, so it is for `Dpo`";
     case RowKind::prompt: return "the row is a prompt with no reply, so it is for `Grpo`";
+    case RowKind::answered_prompt:
+      return "the row is a prompt with its answer, so it is for `NextToken`; or for `Grpo`";
     case RowKind::question: break;
   }
   return "the row is a question with choices, so it is for `evaluate_choices`";
@@ -67,7 +72,8 @@ inline const char* advice_for(RowKind kind) {
   rethrow_at(place);
 } catch (const InputError& error) {
   const RowKind kind = kind_of(row).value_or(wanted);
-  if (kind == wanted) rethrow_at(place);
+  const bool takes_answers = wanted == RowKind::conversation || wanted == RowKind::prompt;
+  if (kind == wanted || (kind == RowKind::answered_prompt && takes_answers)) rethrow_at(place);
   fail(place, ": ", advice_for(kind), " (", error.what(), ")");
 }
 

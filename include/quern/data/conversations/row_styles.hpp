@@ -74,11 +74,7 @@ class RowReader {
     object_.list_unused(row_.unused_keys);
   }
 
-  std::string keys() const {
-    std::vector<std::string> names;
-    for (const jinja::Entry& entry : object_.field().entries()) names.emplace_back(entry.key.view());
-    return quoted_names(names);
-  }
+  std::string keys() const { return object_.names(); }
 
   [[noreturn]] void refuse_document() const {
     fail("the row is a document, not a conversation; its keys are ", keys(),

@@ -25,9 +25,12 @@ class PreferenceReader : PromptReader {
   PairIds read(const ChatFormat& format, const ExampleOptions& options, RowNotes& notes) {
     read_prompt(options.field);
     read_replies();
-    if (replies_[0] == replies_[1]) notes.remarks.emplace("pairs of equal replies, which teach nothing");
+
     const bool is_raw = are_texts_ && (turns_.empty() || (options.raw_text && is_text_));
-    if (is_raw && turns_.empty()) take_shared_text();
+    if (is_raw && turns_.empty()) {
+      take_shared_text();
+      notes.remarks.emplace("pairs of whole texts, which get no chat format");
+    }
     if (!is_raw) take_shared_turns();
     finish(format, is_raw, notes);
     return is_raw ? encode_text(format.tokenizer()) : encode_turns(format);
@@ -44,6 +47,8 @@ class PreferenceReader : PromptReader {
       chosen = reply;
     }
     const bool ends_with_reply = !turns_.empty() && turns_.back().role == ChatRole::assistant;
+    if (const auto blank = !rejected ? object_.peek(rejected_keys) : !chosen ? object_.peek(chosen_keys) : std::nullopt)
+      blank->refuse("is empty");
     if (!rejected || (!chosen && !ends_with_reply))
       object_.field().refuse(R"(needs a "chosen" and a "rejected" reply; its keys are )", keys());
     replies_ = {chosen ? turns_in(*chosen) : Conversation{turns_.back()}, turns_in(*rejected)};
@@ -67,10 +72,20 @@ class PreferenceReader : PromptReader {
 
   /// Two whole texts, parted as in TRL: a space stays with the word after it, and neither reply is empty.
   void take_shared_text() {
+    for (const jinja::Entry& entry : object_.field().entries()) {
+      const RowField field = object_.field().at(entry);
+      if (is_one_of(entry.key.view(), {"prompt", "instruction", "question", "query"}) ||
+          is_one_of(entry.key.view(), message_keys))
+        field.refuse("is empty");
+      if (is_one_of(entry.key.view(), {"system", "system_prompt"}) && entry.value.is_true())
+        field.refuse("has no place in a pair of whole texts; give the row a \"prompt\"");
+    }
     std::string &chosen = replies_[0][0].content, &rejected = replies_[1][0].content;
     std::size_t size = std::ranges::mismatch(chosen, rejected).in1 - chosen.begin();
-    if (size > 0 && (size == std::min(chosen.size(), rejected.size()) || chosen[size - 1] == ' ')) --size;
+    const bool is_prefix = size > 0 && size == std::min(chosen.size(), rejected.size());
+    size -= is_prefix ? 1 : 0;
     while (size > 0 && utf8::is_continuation(utf8::byte_at(chosen, size))) --size;
+    if (!is_prefix && size > 0 && chosen[size - 1] == ' ') --size;
     if (size == 0)
       object_.field().refuse(R"(has no "prompt", and its two texts do not start with one; its keys are )", keys());
     turns_ = {{ChatRole::user, chosen.substr(0, size)}};
@@ -147,6 +162,8 @@ inline Preference cut_pair(const PairIds& ids, const ExampleOptions& options, Ro
                         whole.subspan(prompt, std::min<Index>(room, std::ssize(whole) - prompt)));
   };
   Preference pair{sample(ids.whole[0]), sample(ids.whole[1])};
+  if (pair.chosen == pair.rejected)
+    notes.remarks.emplace("pairs of equal replies, as far as they fit, which teach nothing");
   notes.supervised = supervised(pair.chosen) + supervised(pair.rejected);
   notes.tokens = prompt - first + notes.supervised;
   return pair;

@@ -18,13 +18,14 @@ class TaskReader : PromptReader {
   Prompt read(const ChatFormat& format, const ExampleOptions& options, const PromptOptions& wanted, RowNotes& notes) {
     if (const auto rejected = object_.take_filled(rejected_keys)) rejected->refuse("has no use with a prompt");
     if (const auto choices = object_.peek({"choices", "endings"});
-        choices && object_.peek({"query", "ctx_a", "answerkey"}))
+        choices && object_.peek({"query", "question", "ctx_a"}))
       choices->refuse("would not be part of the prompt");
     read_prompt(options.field);
     Prompt prompt{.answers = read_answers(wanted.replies_are_answers), .row = jinja::json_of(object_.field().value())};
     if (turns_.empty()) object_.field().refuse(R"(needs a "prompt" or "messages"; its keys are )", keys());
     if (prompt.answers.empty() && wanted.needs_answer)
       object_.field().refuse(R"(has no "answer" to check a reply against; its keys are )", keys());
+    if (wanted.check_answer) std::ranges::for_each(prompt.answers, wanted.check_answer);
     const bool is_raw = options.raw_text && is_text_;
     finish(format, is_raw, notes);
     prompt.text = turns_.back().content;
@@ -50,6 +51,11 @@ class TaskReader : PromptReader {
       turns_.pop_back();
     }
     if (!answer) answer = reply;
+    if (answer && answer->path(false) == object_.peek({"answers"}).value_or(object_.field()).path(false)) {
+      if (answer->value().is_string() && Json::accept(answer->text())) answer = answer->unquoted();  // a cell of CSV
+      if (answer->is_object()) answer = RowObject(*answer).need({"text"});                           // SQuAD's
+    }
+    if (answer && answer->is_vacant()) answer.reset();
     const bool is_list = answer && answer->is_list() && !(*answer)[0].is_object();
     for (std::size_t at = 0; answer && at < (is_list ? answer->size() : 1); ++at) {
       const RowField one = is_list ? (*answer)[at] : *answer;

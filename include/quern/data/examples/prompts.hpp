@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,7 @@ struct PromptOptions {
   bool needs_answer = false;         ///< A row without one is broken.
   bool replies_are_answers = false;  ///< A row that ends with a reply is otherwise refused, as meant for fine-tuning.
   std::vector<Prompt> shots{};       ///< go before each prompt, with their first answers
+  std::function<void(const std::string& answer)> check_answer{};  ///< may refuse a row with an InputError
 };
 
 /// A row has a `prompt`, `question` or `problem`, or `messages`, and perhaps an `answer`, `solution` or `ground_truth`.

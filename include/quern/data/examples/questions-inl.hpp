@@ -25,6 +25,10 @@ class QuestionReader {
     } else if (!has_query && object_.peek({"question"})) {
       read_mmlu();
     } else {
+      if (!has_query)
+        object_.field().refuse(
+            R"(needs a "query", "choices" and "gold", or the keys of ARC, HellaSwag or MMLU; its keys are )",
+            object_.names());
       question_.query = text_of(object_.need({"query"}));
       question_.choices = texts_of(object_.need({"choices"}));
       question_.gold = index_of(object_.need({"gold", "label", "answer"}), question_.choices);
@@ -122,9 +126,11 @@ class QuestionReader {
 
   /// The choices are listed in the query, and their letters are scored.
   void read_mmlu() {
-    const RowField list = object_.need({"choices", "options"});
-    const std::vector<std::string> texts = texts_of(list);
-    if (texts.size() > 26) list.refuse("has more choices than there are letters");
+    std::vector<std::string> texts;
+    for (char letter = 'a'; const auto column = object_.take_filled({std::string_view(&letter, 1)}); ++letter)
+      texts.push_back(text_of(*column));
+    if (texts.size() < 2) texts = texts_of(object_.need({"choices", "options"}));
+    if (texts.size() > 26) object_.field().refuse("has more choices than there are letters");
     question_.query = strip(text_of(object_.need({"question"})));
     for (char letter = 'A'; const std::string& text : texts) {
       question_.query += message('\n', letter, ". ", text);

@@ -52,7 +52,7 @@ inline void add_to_report(const ScannedRow& row, Index length, ConversationRepor
 }
 
 /// `digest_row` reads a row, and fills in its notes.
-inline std::vector<KeptRow> scan_rows(const RowFiles& files, const ExampleOptions& options,
+inline std::vector<KeptRow> scan_rows(const RowFiles& files, const ExampleOptions& options, RowKind kind,
                                       const std::function<std::uint64_t(Index, RowNotes&)>& digest_row,
                                       ConversationReport& report) {
   constexpr Index round = 4096;
@@ -84,8 +84,8 @@ inline std::vector<KeptRow> scan_rows(const RowFiles& files, const ExampleOption
   if (kept.empty() && report.dropped == 0)
     fail("every row of ", files.name(), " was skipped; the first: ", report.faults.front());
   require(!kept.empty(), "all ", report.dropped, " rows of ", files.name(),
-          " were dropped, since a sequence length of ", options.sequence_length,
-          " has no room for their replies; try `sequence_length` ", report.longest);
+          " were dropped, since a sequence length of ", options.sequence_length, " has no room for their replies; try ",
+          kind == RowKind::prompt ? "a lower `max_tokens`, or " : "", "`sequence_length` ", report.longest);
   return kept;
 }
 
@@ -104,8 +104,8 @@ ExampleSet<E> scan_examples(const Paths& paths, const ExampleOptions& options, R
     }
   };
   ConversationReport report;
-  std::vector<KeptRow> kept =
-      scan_rows(files, options, [&](Index row, RowNotes& notes) { return example_at(row, notes).digest(); }, report);
+  std::vector<KeptRow> kept = scan_rows(
+      files, options, kind, [&](Index row, RowNotes& notes) { return example_at(row, notes).digest(); }, report);
   const auto read_again = [example_at](Index row) {
     RowNotes ignored;
     return example_at(row, ignored);

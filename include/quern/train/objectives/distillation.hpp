@@ -51,7 +51,9 @@ class Distillation {
     own.is_next_token = false;
     own.fixed["the objective"] = "distill";
     if constexpr (requires { teacher_.source()->fingerprint; }) {
-      if (teacher_.source() != nullptr) own.fixed["the teacher"] = teacher_.source()->fingerprint;
+      const auto* source = teacher_.source();
+      if (source != nullptr) own.fixed["the teacher"] = source->fingerprint;
+      if (source != nullptr && !source->checksum.empty()) own.fixed["the checksum of the teacher"] = source->checksum;
     }
     own.adjustable = {{"the direction of the KL", options_.direction == KlDirection::forward ? "forward" : "reverse"},
                       {"the temperature", detail::message(options_.temperature)},
