@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, required=True, help="a Hugging Face folder")
     parser.add_argument("--bin", type=Path, default=Path("build/bench/bin"), help="where quern is")
-    parser.add_argument("--batch", type=int, nargs="*", default=[4, 16], help="the harness's sizes to try")
+    parser.add_argument("--batch", type=int, nargs="*", default=[8], help="the harness's sizes to try")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)

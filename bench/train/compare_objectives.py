@@ -95,9 +95,8 @@ def compare(options: argparse.Namespace, rank: int, scratch: Path) -> None:
         )
         results[f"TRL {name}"] = statistics.median(timed_steps(output)), peak
 
-    print(
-        f"\n| {options.objective}, {f'LoRA of rank {rank}' if rank else 'in full'} | Seconds a step | Peak MB |\n|---|---|---|"
-    )
+    kind = f"LoRA of rank {rank}" if rank else "in full"
+    print(f"\n| {options.objective}, {kind} | Seconds a step | Peak MB |\n|---|---|---|")
     for name, (seconds, peak) in results.items():
         print(f"| {name.strip()} | {seconds:.2f} | {peak:.0f} |", flush=True)
 

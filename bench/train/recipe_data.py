@@ -10,28 +10,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-NAMES = [
-    "Ada",
-    "Ben",
-    "Cleo",
-    "Dan",
-    "Eva",
-    "Finn",
-    "Gia",
-    "Hugo",
-    "Ida",
-    "Jon",
-    "Kira",
-    "Leo",
-    "Mia",
-    "Ned",
-    "Ola",
-    "Pia",
-    "Raj",
-    "Sam",
-    "Tia",
-    "Uma",
-]
+NAMES = ["Ada", "Ben", "Cleo", "Dan", "Eva", "Finn", "Gia", "Hugo", "Ida", "Jon"]
+NAMES += ["Kira", "Leo", "Mia", "Ned", "Ola", "Pia", "Raj", "Sam", "Tia", "Uma"]
 TOWNS = ["Oslo", "Lima", "Cairo", "Paris", "Delhi", "Quito", "Tokyo", "Rome", "Bern", "Riga"]
 JOBS = ["miller", "baker", "nurse", "pilot", "teacher", "farmer"]
 
