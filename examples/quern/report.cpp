@@ -10,6 +10,7 @@
 #include "quern/io/atomic_file.hpp"
 #include "quern/io/exit_guard.hpp"
 #include "quern/train/report/comparison.hpp"
+#include "quern/train/run_folder.hpp"
 
 namespace program {
 namespace comparison {
@@ -25,8 +26,11 @@ void run(const Flags& flags) {
   std::vector<quern::ComparedRun> runs;
   for (const std::string& folder : flags.runs) {
     RecordedFlags recorded = read_recorded_flags(std::filesystem::path(folder));
-    for (const char* same : {"--batch", "--seed", "--steps"}) {  // A checkpoint has these, given or not.
-      if (quern::detail::path_exists(std::filesystem::path(folder) / "checkpoints")) recorded.values.erase(same);
+    // A checkpoint has these under other names, whether or not they were given.
+    for (const char* flag :
+         {"--batch", "--seed", "--steps", "--layers", "--width", "--heads", "--kv-heads", "--ffn", "--vocab",
+          "--dpo-loss", "--label-smoothing", "--grpo-loss", "--max-tokens", "--kl", "--label-weight"}) {
+      if (!quern::list_checkpoints(folder).empty()) recorded.values.erase(flag);
     }
     runs.push_back({folder, recorded.values, recorded.command});
   }

@@ -34,20 +34,24 @@ const std::string user = R"({"role": "user", "content": "Q"})", good = R"({"role
 TEST_CASE("every shape of a preference pair gives the same ids") {
   const Files files;
   const std::string wholes = "\"chosen\": [" + user + ", " + good + "], \"rejected\": [" + user + ", " + bad + "]";
-  for (const std::string& row : std::vector<std::string>{
-           R"({"prompt": "Q", "chosen": "good", "rejected": "bad"})",
-           "{\"prompt\": [" + user + "], \"chosen\": [" + good + "], \"rejected\": [" + bad + "]}", "{" + wholes + "}",
-           R"({"prompt": "Q", "messages": [)" + user + ", " + good + "], " + wholes + "}",
-           R"({"prompt": "Q", )" + wholes + "}",
-           R"({"instruction": "Q", "input": "", "chosen": "good", "rejected": "bad"})",
-           R"({"instruction": "Q", "output": ["good", "bad"]})",
-           R"({"system": "", "question": "Q", "Chosen": "good", "Rejected": "bad"})",
-           R"({"conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "good"},)"
-           R"( "rejected": {"from": "gpt", "value": "bad"}})",
-           "{\"messages\": [" + user + ", " + good + R"(], "rejected_response": "bad"})",
-           R"({"query": "Q", "response": "good", "rejected_response": "bad"})",
-           R"({"input": {"messages": [)" + user + "]}, \"preferred_output\": [" + good +
-               "], \"non_preferred_output\": [" + bad + "]}"}) {
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma)
+  const std::vector<std::string> rows{
+      R"({"prompt": "Q", "chosen": "good", "rejected": "bad"})",
+      "{\"prompt\": [" + user + "], \"chosen\": [" + good + "], \"rejected\": [" + bad + "]}",
+      "{" + wholes + "}",
+      R"({"prompt": "Q", "messages": [)" + user + ", " + good + "], " + wholes + "}",
+      R"({"prompt": "Q", )" + wholes + "}",
+      R"({"instruction": "Q", "input": "", "chosen": "good", "rejected": "bad"})",
+      R"({"instruction": "Q", "output": ["good", "bad"]})",
+      R"({"system": "", "question": "Q", "Chosen": "good", "Rejected": "bad"})",
+      R"({"conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "good"},)"
+      R"( "rejected": {"from": "gpt", "value": "bad"}})",
+      "{\"messages\": [" + user + ", " + good + R"(], "rejected_response": "bad"})",
+      R"({"query": "Q", "response": "good", "rejected_response": "bad"})",
+      R"({"input": {"messages": [)" + user + "]}, \"preferred_output\": [" + good + "], \"non_preferred_output\": [" +
+          bad + "]}"};
+  // NOLINTEND(bugprone-suspicious-missing-comma)
+  for (const std::string& row : rows) {
     INFO(row);
     const auto pairs = files.pairs(row);
     CHECK(files.shown(pairs[0].chosen) == "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n|good<|im_end|>\n");

@@ -67,6 +67,7 @@ TEST_CASE("a sample's score is the sum of its labels'") {
   const Decoder<Cpu> model = scrambled<Cpu>(every_family()[0]);
   const std::vector<Sample> samples = branching_samples();
   std::vector<float> expected;
+  expected.reserve(samples.size());
   for (const auto& [inputs, labels, positions] : samples)
     expected.push_back(
         static_cast<float>(-model.loss(Batch{1, std::ssize(inputs), inputs, labels, positions}).sum.item()));

@@ -39,7 +39,7 @@ class Comparison {
     for (const Run& run : runs_)
       commands += run.given.command.empty() ? "" : command_figure(name_of(run), run.given.command);
     return document(title,
-                    message("<h1>", escaped(title), "</h1>\n", figures(), settings(), "<h2>Curves</h2>\n", charts(),
+                    message("<h1>", escaped(title), "</h1>\n", figures(), "<h2>Curves</h2>\n", charts(), settings(),
                             commands.empty() ? "" : "<section><h2>Commands</h2>\n" + commands + "</section>\n"));
   }
 

@@ -82,13 +82,19 @@ QUERN_INLINE std::string Page::charts() const {
   const auto one = [](const Series& series) { return std::vector<Curve>{{&series, "line"}}; };
   ChartOptions loss{"Loss", escaped(unit), both(history_.loss), &history_.skipped};
   loss.wide = true;
-  std::string html = "<main>" + chart(loss);
+  std::string html = "<main>";
+  // GRPO's loss stays near 0, and its reward tells how the run is going.
+  if (const auto reward = history_.measures.find("reward"); reward != history_.measures.end())
+    html += chart({.title = "reward", .curves = both(reward->second), .wide = true});
+  loss.wide = !history_.measures.contains("reward");
+  html += chart(loss);
   // The fall at the start would hide whether it is still falling.
   loss.title = "Loss in the later half";
   loss.first_step = step() / 2;
   loss.wide = false;
   html += chart(loss);
-  for (const auto& [name, track] : history_.measures) html += chart({escaped(name), "", both(track)});
+  for (const auto& [name, track] : history_.measures)
+    html += name == "reward" ? "" : chart({escaped(name), "", both(track)});
   for (const auto& [name, track] : history_.terms) html += chart({escaped(name), "a token", both(track)});
   html += chart({.title = "Learning rate",
                  .unit = "of the optimizer's first group",
