@@ -135,8 +135,8 @@ std::vector<float> objective_gradients_on(B& backend) {
   score_reference(model, dpo);
   dpo.loss(model, dpo.batch({{0}})).backward();
   const Op<B> op(backend);
-  const auto rows = normal_tensor(op, {5, config.width}, 1);
-  divergence<B>({model.head(), rows}, {model.head(), rows * 2}, op.iota({5}, 0), {.label_weight = 0.5}).loss.backward();
+  const auto x = normal_tensor(op, {5, config.width}, 1);
+  divergence<B>({model.head(), x}, {model.head(), x * 2}, op.iota({5}, 0), {.label_weight = 0.5}).loss.backward();
   return all_gradients(model.parameters());
 }
 
