@@ -26,6 +26,25 @@ std::vector<TokenId> sample(const FixedModel& model, const GenerateOptions& opti
 
 std::set<TokenId> kinds(const std::vector<TokenId>& ids) { return {ids.begin(), ids.end()}; }
 
+TEST_CASE("a draw from a large vocabulary is the one that exact weights give") {
+  std::vector<float> logits = normal_values(1000, 1, 3);
+  logits[64] = logits[999] = detail::no_logit;
+  for (const double temperature : {1e-30, 0.05, 0.8, 1e9}) {
+    std::vector<double> running;
+    running.reserve(logits.size());
+    for (const double best = std::ranges::max(logits); const float logit : logits)
+      running.push_back((running.empty() ? 0 : running.back()) + std::exp((logit - best) / temperature));
+    for (std::uint64_t seed = 0; seed < 200; ++seed) {
+      Random random(seed);
+      // The weights are within 1e-6, so a draw may fall that far outside its id's share.
+      const double drawn = Random(seed).uniform() * running.back(), slack = 1e-6 * running.back();
+      const TokenId id = sample_token(logits, {}, {.temperature = temperature}, random);
+      REQUIRE(
+          (drawn < running.at(id) + slack && drawn >= (id > 0 ? running[id - 1] : 0) - slack && id != 64 && id != 999));
+    }
+  }
+}
+
 TEST_CASE("sampling follows the softmax at its temperature, and its seed") {
   const FixedModel model{{0, std::log(2.0F)}};
   for (const auto& [temperature, share] : {std::pair(1.0, 2.0 / 3), std::pair(0.5, 0.8), std::pair(0.0, 1.0)}) {
