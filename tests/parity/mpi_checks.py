@@ -189,9 +189,9 @@ def test_the_bytes_of_a_step_follow_the_formula(train, tmp_path, ranks):
     counted = (sent(5) - sent(2)) / 3
     formula = 8 * weights(tmp_path / "2").size * (ranks - 1)
     print(f"{ranks} ranks: {counted:.0f} bytes a step, against {formula}")
-    # Each pair also exchanges a byte for each of the 21 tensors, 18 bytes of totals and flags, and 8 for
-    # the checksum of the names of the loss's terms.
-    assert counted == formula + ranks * (ranks - 1) * (21 + 18 + 8)
+    # Each pair also exchanges a byte for each of the 21 tensors, 18 bytes of totals and flags, and 32 for
+    # the counts of the loss, its tokens and its terms.
+    assert counted == formula + ranks * (ranks - 1) * (21 + 18 + 32)
 
 
 @pytest.fixture
