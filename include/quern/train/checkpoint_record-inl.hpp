@@ -4,6 +4,7 @@
 #include <array>
 
 #include "quern/core/compiled.hpp"
+#include "quern/io/atomic_folder.hpp"
 #include "quern/train/checkpoint_record.hpp"
 
 namespace quern {
