@@ -75,6 +75,12 @@ TEST_CASE("raw text gets no chat format, and two whole texts share their start")
   CHECK_THAT(warnings[1], ContainsSubstring("`raw_text`") && ContainsSubstring("equal replies"));
 }
 
+TEST_CASE("what the chat format leaves out of a pair is reported") {
+  const auto pairs = Files().pairs(
+      R"({"prompt": "Q", "chosen": {"role": "assistant", "content": "a", "reasoning": "so"}, "rejected": "b"})");
+  CHECK(pairs.report().unwritten.contains("reasoning"));
+}
+
 TEST_CASE("a long pair is cut or dropped, and counted") {
   const Files files;
   const std::string rows = R"({"prompt": "abc", "chosen": "defgh", "rejected": "x"})"

@@ -33,7 +33,7 @@ class PreferenceReader : PromptReader {
     }
     if (!is_raw) take_shared_turns();
     finish(format, is_raw, notes);
-    return is_raw ? encode_text(format.tokenizer()) : encode_turns(format);
+    return is_raw ? encode_text(format.tokenizer()) : encode_turns(format, notes);
   }
 
  private:
@@ -127,7 +127,7 @@ class PreferenceReader : PromptReader {
     return ids;
   }
 
-  PairIds encode_turns(const ChatFormat& format) const {
+  PairIds encode_turns(const ChatFormat& format, RowNotes& notes) const {
     PairIds ids{format.prompt(turns_, row_.context)};
     for (const int side : {0, 1}) {
       Conversation whole = turns_;
@@ -135,6 +135,7 @@ class PreferenceReader : PromptReader {
       whole.insert(whole.end(), replies_[side].begin(), replies_[side].end());
       whole.back().supervised = true;
       ids.whole[side] = format.encode(whole, row_.context).ids;
+      notes.unwritten.merge(format.sequences(whole, row_.context, -1).unwritten);  // -1 tokenizes none
     }
     return ids;
   }

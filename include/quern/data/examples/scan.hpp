@@ -22,7 +22,7 @@ struct RowNotes {
   Index tokens = 0, supervised = 0;
   Index whole = 0;  ///< the sequence length that would hold all of it
   bool is_dropped = false;
-  std::set<std::string> unused_keys{}, remarks{};
+  std::set<std::string> unused_keys{}, unwritten{}, remarks{};
 };
 
 struct ScannedRow {
@@ -42,6 +42,7 @@ inline void add_to_report(const ScannedRow& row, Index length, ConversationRepor
     return;
   }
   count_names(notes.unused_keys, report.unused_keys);
+  count_names(notes.unwritten, report.unwritten);
   count_names(notes.remarks, report.remarks);
   report.longest = std::max(report.longest, notes.whole);
   ++(notes.is_dropped ? report.dropped : report.kept);
