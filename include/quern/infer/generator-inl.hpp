@@ -107,6 +107,11 @@ QUERN_INLINE void Generator::check(std::span<const TokenId> prompt, const Genera
     detail::require(prompt[at] >= 0 && prompt[at] < vocab, "generate: the prompt's id at position ", at, " is ",
                     prompt[at], ", which is outside the vocabulary of ", vocab);
   }
+  for (const auto& [id, bias] : options.logit_bias) {
+    detail::require(id >= 0 && id < vocab, "generate: logit_bias has the id ", id,
+                    ", which is outside the vocabulary of ", vocab);
+    detail::require(bias <= 1e6F, "generate: the logit_bias of the id ", id, " must be 1e6 or less, not ", bias);
+  }
   detail::require(tokenizer_ || (options.stop_strings.empty() && !options.on_text),
                   "generate: stop_strings and on_text need a Generator that has a tokenizer");
 }

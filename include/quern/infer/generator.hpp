@@ -38,6 +38,8 @@ class Generator {
   explicit Generator(const M&&, std::optional<Tokenizer> = {}, const GeneratorOptions& = {}) = delete;
 
   Index context() const { return scheduler_.limits().context; }
+  /// The ids that end every text: the model's, or else the tokenizer's.
+  const std::vector<TokenId>& stop_ids() const { return stop_ids_; }
   Index cache_bytes() const { return scheduler_.cache_bytes(); }
 
   /// A prompt's ids, with whatever the tokenizer puts before a text. Text that spells a control token stays text,
@@ -76,7 +78,7 @@ class Generator {
 
   std::optional<Tokenizer> tokenizer_;
   detail::Scheduler scheduler_;
-  std::vector<TokenId> stop_ids_;  // the model's, or else the tokenizer's
+  std::vector<TokenId> stop_ids_;
   Index requests_ = 0;
   bool stepping_ = false;
 };

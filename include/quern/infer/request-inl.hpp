@@ -21,6 +21,10 @@ QUERN_INLINE void check_options(const GenerateOptions& options) {
   check(options.repetition_penalty >= 1e-6 && options.repetition_penalty <= 1e6, "repetition_penalty",
         "from 1e-6 to 1e6 (1 for none)", options.repetition_penalty);
   check(options.vocab >= 0, "vocab", "0 or more", options.vocab);
+  check(std::abs(options.presence_penalty) <= 1e6, "presence_penalty", "from -1e6 to 1e6", options.presence_penalty);
+  check(std::abs(options.frequency_penalty) <= 1e6, "frequency_penalty", "from -1e6 to 1e6", options.frequency_penalty);
+  check(options.top_scores.value_or(0) >= 0, "top_scores", "0 or more", options.top_scores.value_or(0));
+  require(options.top_scores || !options.on_scores, "generate: on_scores needs top_scores");
   for (const std::string& stop : options.stop_strings) {
     require(!stop.empty() && utf8::is_valid(stop), "generate: a stop string must be UTF-8, and not empty");
   }

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,8 +15,24 @@
 
 namespace quern {
 
-/// How one text is continued. As in transformers, the penalty applies first, and then the temperature, top-k, top-p and
-/// min-p.
+/// Gets the ids drawn so far and the logits of the next, and may change those: -infinity rules an id out. It is called
+/// once for each id that is drawn, in order. Each request has its own copy, so it can keep a state by value.
+using LogitsHook = std::function<void(std::span<const TokenId> drawn, std::span<float> logits)>;
+
+struct ScoredId {
+  TokenId id = 0;
+  float log_probability = 0;
+};
+
+/// An id that was drawn, and the likeliest at its place, in order. Their probabilities are the model's own, before any
+/// bias, penalty, hook or temperature.
+struct TokenScores {
+  ScoredId drawn{};
+  std::vector<ScoredId> likeliest{};
+};
+
+/// How one text is continued. The bias, the penalties and the hook apply first, and then, as in transformers, the
+/// temperature, top-k, top-p and min-p.
 struct GenerateOptions {
   Index max_tokens = 128;
   double temperature = 1;  ///< 0 always takes the likeliest id
@@ -34,6 +52,12 @@ struct GenerateOptions {
   std::function<void(std::string_view piece)> on_text{};
   /// Asked before each step, so it can pass on a flag that another thread or a signal handler sets.
   std::function<bool()> should_stop{};
+  double presence_penalty = 0;   ///< is taken off the logit of each id that has been drawn, as in OpenAI's API
+  double frequency_penalty = 0;  ///< likewise, once for each time
+  std::map<TokenId, float> logit_bias{};
+  LogitsHook on_logits{};
+  std::optional<Index> top_scores{};  ///< If given, each new id gets TokenScores, with so many of the likeliest.
+  std::function<void(const TokenScores& scores)> on_scores{};  ///< is called before `on_token`
 };
 
 /// Why a text ended.
@@ -56,7 +80,9 @@ struct Generation {
   Index decode_steps = 0;      ///< one for each id drawn after the first
   /// The time of the passes that it took part in, up to its first id and after.
   double prefill_seconds = 0, decode_seconds = 0;
-  std::optional<TokenId> stop_id{};  ///< the one that ended it
+  std::optional<TokenId> stop_id{};               ///< the one that ended it
+  std::vector<TokenScores> scores{};              ///< one for each of `ids`, if the options have `top_scores`
+  Index drafted_tokens = 0, accepted_tokens = 0;  ///< guessed ahead, and how many of those were right
 
   double prefill_tokens_per_s() const { return rate(prompt_tokens - reused_tokens, prefill_seconds); }
   double decode_tokens_per_s() const { return rate(decode_steps, decode_seconds); }

@@ -168,6 +168,16 @@ inline void penalize(std::span<float> logits, std::span<const TokenId> history, 
   }
 }
 
+QUERN_INLINE TokenScores scores_of(std::span<const float> logits, TokenId id, Index count) {
+  const float best = likeliest(logits).score;
+  const auto log_total = static_cast<float>(std::log(BlockWeights(logits, best, no_logit, 1).total()));
+  TokenScores scores{{id, logits[id] - best - log_total}};
+  if (count == 0) return scores;
+  for (const Candidate& other : top_k_above(logits, no_logit, count))
+    scores.likeliest.push_back({other.id, other.score - best - log_total});
+  return scores;
+}
+
 }  // namespace detail
 
 QUERN_INLINE TokenId sample_token(std::span<float> logits, std::span<const TokenId> history,

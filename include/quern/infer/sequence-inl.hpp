@@ -25,6 +25,10 @@ QUERN_INLINE void Sequence::ask_whether_to_stop() {
 QUERN_INLINE void Sequence::advance(std::span<float> logits) {
   guarded([&] {
     result.decode_steps += started() ? 1 : 0;
+    if (options_.vocab > 0 && options_.vocab < std::ssize(logits)) logits = logits.first(options_.vocab);
+    std::vector<float> original;
+    if (options_.top_scores) original.assign(logits.begin(), logits.end());
+    adjust(logits);
     const TokenId id = sample_token(logits, visible(), options_, random_);
     if (std::count(options_.stop_ids.begin(), options_.stop_ids.end(), id) > 0) {
       finish_ = FinishReason::stop_id;
@@ -32,12 +36,26 @@ QUERN_INLINE void Sequence::advance(std::span<float> logits) {
       return;
     }
     ids_.push_back(id);
+    if (options_.presence_penalty != 0 || options_.frequency_penalty != 0) ++times_drawn_[id];
+    if (options_.top_scores) result.scores.push_back(scores_of(original, id, *options_.top_scores));
     const std::string_view piece = text_ ? text_->push(id) : std::string_view();
     if (tokens_left() == 0) finish_ = FinishReason::max_tokens;
     if (text_ && text_->stopped()) finish_ = FinishReason::stop_string;
+    if (options_.on_scores) options_.on_scores(result.scores.back());
     if (options_.on_token) options_.on_token(id);
     show(piece);
   });
+}
+
+QUERN_INLINE void Sequence::adjust(std::span<float> logits) const {
+  for (const auto& [id, bias] : options_.logit_bias) {
+    if (id < std::ssize(logits)) logits[id] += bias;
+  }
+  for (const auto& [id, times] : times_drawn_) {
+    logits[id] -=
+        static_cast<float>(options_.presence_penalty + options_.frequency_penalty * static_cast<double>(times));
+  }
+  if (options_.on_logits) options_.on_logits(std::span(ids_).subspan(result.prompt_tokens), logits);
 }
 
 QUERN_INLINE bool Sequence::fit(Index context, Index kept) {

@@ -1,6 +1,7 @@
 // One text on its way from a prompt to its end.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -40,6 +41,9 @@ class Sequence {
   Index slot = -1;  ///< of the cache, once it has one
 
  private:
+  /// Applies the options that `sample_token` leaves to its caller.
+  void adjust(std::span<float> logits) const;
+
   void show(std::string_view piece) const;
 
   /// An exception cancels this text, so that the others in its batch can go on.
@@ -57,6 +61,7 @@ class Sequence {
   GenerateOptions options_;
   Random random_;
   std::vector<TokenId> ids_;
+  std::map<TokenId, Index> times_drawn_;  // kept only under a penalty
   std::optional<TextStream> text_;
   std::optional<FinishReason> finish_;
 };
