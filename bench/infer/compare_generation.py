@@ -30,6 +30,7 @@ WORKLOADS = {
     "prefill": Workload("prefill 512", 1, 512, 0),
     "decode": Workload("decode 1", 1, 16, 128),
     "decode-long": Workload("decode 1 after 512", 1, 512, 128),
+    "decode-4096": Workload("decode 1 after 4,096", 1, 4096, 64),
     "decode-16": Workload("decode 16", 16, 16, 128),
 }
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be"]  # a token each

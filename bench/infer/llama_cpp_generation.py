@@ -19,6 +19,7 @@ def main() -> None:
     vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
     settings = llama_cpp.llama_context_default_params()
     settings.n_ctx, settings.n_seq_max = sequences * (prompt + steps), sequences
+    settings.n_batch = max(settings.n_batch, sequences * prompt)
     settings.n_threads = settings.n_threads_batch = threads
     settings.flash_attn_type = flash_attention
     context = llama_cpp.llama_init_from_model(model, settings)
@@ -37,14 +38,17 @@ def main() -> None:
         llama_cpp.llama_synchronize(context)
         return time.perf_counter() - start
 
+    memory = llama_cpp.llama_get_memory(context)
+
     def run(count: int) -> float:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-        seconds = feed(0, prompt)
+        """Decoding keeps the prompt that the warm-up read."""
+        llama_cpp.llama_memory_seq_rm(memory, -1, prompt if count else 0, -1)
         if count == 0:
-            return sequences * prompt / seconds
+            return sequences * prompt / feed(0, prompt)
         return sequences * count / sum(feed(prompt + step, 1) for step in range(count))
 
-    print(run(min(steps, 4)), flush=True)  # the warm-up
+    warm_up = run(0)
+    print(run(4) if steps else warm_up, flush=True)
     for _ in sys.stdin:
         print(run(steps), flush=True)
 

@@ -134,7 +134,7 @@ class Room {
 
   quern::Chat start(const quern::ChatFormat& format) const {
     quern::ChatOptions settings{
-        .generator = flags_.engine_options(), .on_drop = say_dropped, .context = {read_tools(flags_.tools)}};
+        .generator = flags_.engine_options(drafter_), .on_drop = say_dropped, .context = {read_tools(flags_.tools)}};
     if (!flags_.system.empty()) settings.system = flags_.system;
     return {model_, format, settings};
   }
@@ -165,6 +165,7 @@ class Room {
   quern::GenerateOptions options_;
   quern::ChatFormat format_;
   quern::Decoder<Backend> model_;
+  std::optional<quern::Decoder<Backend>> drafter_ = flags_.open_draft(model_.backend());
   quern::Chat conversation_;
   quern::Conversation results_;
 };

@@ -51,7 +51,9 @@ Json as_json(const quern::Generation& result) {
           {"finish", name_of(result.finish)},
           {"prompt_tokens", result.prompt_tokens},
           {"prefill_tokens_per_s", result.prefill_tokens_per_s()},
-          {"decode_tokens_per_s", result.decode_tokens_per_s()}};
+          {"decode_tokens_per_s", result.decode_tokens_per_s()},
+          {"drafted_tokens", result.drafted_tokens},
+          {"accepted_tokens", result.accepted_tokens}};
 }
 
 /// A lone prompt's text has been streamed already.
@@ -91,7 +93,8 @@ void run(const Flags& flags) {
                          "the chat format's flags need --requests with messages; a prompt is continued as it is");
   Backend backend(flags.compute.backend_options());
   const auto model = flags.open_model(backend);
-  quern::Generator generator(model, format ? format->tokenizer() : tokenizer, flags.engine_options());
+  const auto drafter = flags.open_draft(backend);
+  quern::Generator generator(model, format ? format->tokenizer() : tokenizer, flags.engine_options(drafter));
   for (const Request& prompt : prompts) {
     try {
       quern::GenerateOptions own = options;

@@ -1,7 +1,9 @@
 // What `generate` and `chat` share: the flags that open a model and sample from it, and showing its text.
 #pragma once
 
+#include <algorithm>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -21,7 +23,7 @@ inline void add_stop_flag(CLI::App& command, quern::GenerateOptions& sampling) {
 }
 
 struct GenerationFlags {
-  std::string model, adapter, precision = "auto", cache_type = "auto";
+  std::string model, adapter, draft, precision = "auto", cache_type = "auto";
   ComputeFlags compute;
   quern::GenerateOptions sampling{.temperature = 0.8};
   quern::GeneratorOptions engine;
@@ -42,6 +44,10 @@ struct GenerationFlags {
     add_count(command, "--seed", seed, "The seed of the sampling", 0);
     add_count(command, "--context", engine.context, "The most tokens that the model sees; its own context by default");
     add_count(command, "--chunk", engine.chunk, "Prompt tokens a forward pass");
+    command
+        .add_option("--draft", draft,
+                    "Guess tokens ahead, from the text's own n-grams or with a smaller model; the text stays the same")
+        ->type_name("MODEL|ngram");
     const auto types = CLI::IsMember({"auto", "f32", "f16", "bf16"});
     command
         .add_option("--precision", precision,
@@ -64,8 +70,10 @@ struct GenerationFlags {
     return options;
   }
 
-  quern::GeneratorOptions engine_options() const {
+  /// `drafter` is what `open_draft` gave, and must outlive the Generator.
+  quern::GeneratorOptions engine_options(const std::optional<quern::Decoder<Backend>>& drafter) const {
     quern::GeneratorOptions options = engine;
+    if (!draft.empty()) options.draft = drafter ? quern::Draft::from_model(*drafter) : quern::Draft::from_ngrams();
     if (cache_type != "auto") options.cache_dtype = dtype_named(cache_type);
     return options;
   }
@@ -75,6 +83,21 @@ struct GenerationFlags {
   quern::Decoder<Backend> open_model(Backend& backend) const {
     return quern::load_with_adapter(
         model, adapter, {.precision = dtype(), .frozen = true, .int8_activations = !float_activations}, backend);
+  }
+
+  std::optional<quern::Decoder<Backend>> open_draft(Backend& backend) const {
+    if (draft.empty() || draft == "ngram") return std::nullopt;
+    GenerationFlags own = *this;
+    own.model = draft;
+    own.adapter.clear();
+    resolve_model(own.model, own.adapter);
+    const quern::Tokenizer theirs = own.open_tokenizer({}), ours = open_tokenizer({});
+    for (quern::TokenId id = 0; id < std::min(theirs.vocab(), ours.vocab()); ++id) {
+      if (!theirs.contains(id) || !ours.contains(id) || theirs.token_bytes(id) == ours.token_bytes(id)) continue;
+      quern::detail::fail("--draft ", draft, " must have the model's tokenizer, but id ", id, " is \"",
+                          theirs.token(id), "\" to it and \"", ours.token(id), "\" to the model");
+    }
+    return own.open_model(backend);
   }
 
  private:

@@ -59,6 +59,20 @@ TEST_CASE("equal prompts are read once, and a later request copies a running one
   CHECK(later.ids == Generator(model).generate(prompt, {.max_tokens = 4}).ids);
 }
 
+TEST_CASE("prompts that arrive together read a long common start once") {
+  DecoderConfig config = every_family()[0];
+  config.context = 200;
+  const Decoder<Cpu> model = scrambled<Cpu>(config);
+  std::vector<Ids> prompts(3, random_ids(100, 11, 1));
+  for (const TokenId i : {0, 1, 2}) prompts[i][90] = i;
+  const std::vector<Generation> together =
+      Generator(model, {}, {.chunk = 40}).generate_batch(prompts, {.max_tokens = 5});
+  for (const std::uint64_t i : {0, 1, 2}) {
+    CHECK(together[i].reused_tokens == (i == 0 ? 0 : 90));
+    CHECK(together[i].ids == Generator(model).generate(prompts[i], {.max_tokens = 5, .seed = i}).ids);
+  }
+}
+
 TEST_CASE("a request that waits for another with its prompt goes on if that one is cancelled") {
   const Decoder<Cpu> model = small_model();
   const Ids prompt = random_ids(22, 11, 1);

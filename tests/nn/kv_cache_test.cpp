@@ -1,5 +1,7 @@
 #include "quern/nn/kv_cache.hpp"
 
+#include <catch2/generators/catch_generators.hpp>
+
 #include "support/families.hpp"
 
 namespace quern::test::kv_cache {
@@ -82,10 +84,54 @@ TEST_CASE("a cache grows without losing tokens, and a window's ring stops growin
   CHECK(full.cache.bytes() < 2 * 200 * token_bytes);
 }
 
+TEST_CASE("a cache in pages gives the logits of the whole text through feeds, forks and rewinds") {
+  for (const DecoderConfig& config : every_family()) {
+    Reading r(config, {.chunk = 4, .page = 3});
+    std::vector<std::vector<TokenId>> texts(4);
+    Random random(7);
+    for (std::uint64_t step = 0; step < 60; ++step) {
+      const auto slot = static_cast<Index>(random.below(4)), other = static_cast<Index>(random.below(4));
+      std::vector<TokenId>& text = texts[slot];
+      if (step % 5 == 3) {
+        r.cache.fork(other, slot);
+        text = texts[other];
+      }
+      if (step % 7 == 6 || text.size() > 30) {
+        text.resize(r.cache.rewindable(slot, static_cast<Index>(random.below(text.size() + 1))));
+        r.cache.rewind(slot, std::ssize(text));
+      }
+      const std::vector<TokenId> ids = random_ids(1 + static_cast<Index>(random.below(4)), 11, step);
+      std::vector<CacheFeed> feeds{{slot, ids}};
+      if (other != slot && texts[other].size() <= 30) feeds.push_back({other, ids});
+      std::vector<Ids> whole;
+      for (const CacheFeed& feed : feeds) {
+        texts[feed.slot].insert(texts[feed.slot].end(), ids.begin(), ids.end());
+        whole.emplace_back(texts[feed.slot]);
+      }
+      CHECK(same_within_rounding(r.feed(feeds), r.after(whole)));
+    }
+  }
+}
+
+TEST_CASE("pages follow the tokens in use: forks share them, and they are given back") {
+  constexpr Index token_bytes = 2 * 2 * 2 * 4 * 4;
+  const std::vector<TokenId> ids = random_ids(3000, 11, 1);
+  Reading r(tiny_decoder, {.chunk = 3000, .page = 8});
+  r.feed({{0, ids}});
+  for (Index slot = 1; slot < 64; ++slot) {
+    if (slot % 2 == 0) r.cache.fork(0, slot);
+    r.feed({{slot, Ids(ids).first(5)}});
+  }
+  CHECK(r.cache.bytes() <= (3000 + 63 * 8) * token_bytes * 5 / 4);
+  for (Index slot = 0; slot < 63; ++slot) r.cache.rewind(slot, 0);
+  CHECK(same_within_rounding(r.feed({{63, Ids(ids).subspan(5, 1)}}), r.after({Ids(ids).first(6)})));
+  CHECK(r.cache.bytes() == (8 + 256) * token_bytes);
+}
+
 TEST_CASE("a cache that has failed to grow still works") {
   Cpu backend({.memory_limit = 20 << 20});
   const Decoder<Cpu> model(tiny_decoder, {}, backend);
-  KvCache<Cpu> cache(model.cache_layers(), {}, backend);
+  KvCache<Cpu> cache(model.cache_layers(), {.page = GENERATE(0, 2)}, backend);
   const std::vector<TokenId> ids{1, 2, 3};
   model.logits(cache.feed(std::vector<CacheFeed>{{0, Ids(ids).first(2)}}));
   CHECK_THROWS_AS(cache.reserve(1, 400'000), OutOfMemoryError);  // The first layer's keys fit, and its values do not.

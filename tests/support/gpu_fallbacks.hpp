@@ -28,7 +28,10 @@ inline const std::set<std::string_view> documented_gpu_fallbacks{"round_to_int8"
                                                                  "gated_delta_rule_backward",
                                                                  "grouped_matmul",
                                                                  "grouped_weight_gradient",
-                                                                 "grouped_quantized_matmul"};
+                                                                 "grouped_quantized_matmul",
+                                                                 "tiled_matmul",
+                                                                 "paged_attention",
+                                                                 "update_pages"};
 
 template <Backend B>
 std::set<std::string_view> fallbacks_of() {

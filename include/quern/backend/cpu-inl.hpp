@@ -25,6 +25,7 @@
 #include "quern/backend/cpu/profiler.hpp"
 #include "quern/backend/cpu/quantized_matmul.hpp"
 #include "quern/backend/cpu/random.hpp"
+#include "quern/backend/cpu/tiled_matmul.hpp"
 #include "quern/core/compiled.hpp"
 
 namespace quern::inline QUERN_ISA {

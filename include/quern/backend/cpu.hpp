@@ -36,6 +36,7 @@ class Cpu : public HostBackend {
  public:
   static constexpr std::string_view name = "cpu";
   static constexpr std::string_view isa = QUERN_EXPANDED_AND_QUOTED(QUERN_ISA);
+  static constexpr bool prefers_tiles = true, prefers_pages = true;
 
   explicit Cpu(CpuOptions options = {})
       : HostBackend(options.memory_limit), context_{ThreadPool(options.threads, std::move(options.executor)), pool()} {

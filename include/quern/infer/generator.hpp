@@ -18,6 +18,8 @@ struct GeneratorOptions {
   Index context = 0;         ///< the longest text that the model sees, up to its own context; 0 for that
   /// f32, f16 or bf16. By default it is what the model computes in, or f16 if the model is quantized.
   std::optional<DType> cache_dtype{};
+  /// Speeds up a text that is alone in its batch, without changing it. The model must have no recurrent layer.
+  Draft draft{};
 };
 
 /// Continues prompts in batches that they join and leave at any step. A finished text stays in the cache, so a prompt
@@ -30,7 +32,7 @@ class Generator {
   explicit Generator(const M& model, std::optional<Tokenizer> tokenizer = {}, const GeneratorOptions& options = {})
       : tokenizer_(std::move(tokenizer)),
         scheduler_(detail::make_reader(model, options.cache_dtype, options.chunk),
-                   limits_of(options, model.context(), model.vocab())) {
+                   limits_of(options, model.context(), model.vocab()), options.draft) {
     if constexpr (requires { stop_ids_ = model.stop_ids(); }) stop_ids_ = model.stop_ids();
     if (stop_ids_.empty() && tokenizer_ && tokenizer_->end_of_text()) stop_ids_ = {*tokenizer_->end_of_text()};
   }

@@ -36,10 +36,14 @@ class Reader {
   virtual void read(std::span<const CacheFeed> feeds, std::span<float> logits) = 0;
   /// Cuts a slot's sequence to `length`, or further if it cannot go on from there, and returns what is left.
   virtual Index rewind(Index slot, Index length) = 0;
+  /// What `rewind` would leave.
+  virtual Index rewindable(Index /*slot*/, Index length) const { return length; }
   /// Makes the sequence in one slot a copy of that in another.
   virtual void fork(Index from, Index to) = 0;
   /// Whether a sequence can be rewound only to where `snapshot` was called.
   virtual bool needs_snapshots() const { return false; }
+  /// Whether a pass can give logits after several tokens, and then be undone in part.
+  virtual bool checks_guesses() const { return false; }
   virtual void snapshot(Index /*slot*/) {}
   /// Whether what a slot holds can serve a sequence of this length.
   virtual bool serves(Index /*slot*/, Index /*length*/) const { return true; }
@@ -86,10 +90,10 @@ class ModelReader : public Reader {
 /// The type that keys and values lose least in: the model's own, or f16 beside the larger errors of quantized weights.
 template <CachedModel M>
 DType natural_cache_dtype(const M& model) {
-  if constexpr (requires { model.precision(), model.matrices().front().quantized().codes; }) {
+  if constexpr (requires { model.precision(), model.matrices().front().parameter(); }) {
     if (bits_of(model.precision()) == 16) return model.precision();
     for (const auto& matrix : model.matrices()) {
-      if (matrix.quantized().codes) return DType::f16;
+      if (!matrix.parameter()) return DType::f16;
     }
   }
   return DType::f32;
@@ -100,7 +104,8 @@ class CachedReader final : public ModelReader<M> {
  public:
   CachedReader(const M& model, std::optional<DType> dtype, Index chunk)
       : ModelReader<M>(model),
-        cache_(model.cache_layers(), {dtype.value_or(natural_cache_dtype(model)), chunk}, model.backend()) {}
+        cache_(model.cache_layers(),
+               {.dtype = dtype.value_or(natural_cache_dtype(model)), .chunk = chunk, .page = page}, model.backend()) {}
 
   void read(std::span<const CacheFeed> feeds, std::span<float> logits) override {
     const NoGradients no_gradients(this->model().backend());
@@ -122,20 +127,24 @@ class CachedReader final : public ModelReader<M> {
     cache_.rewind(slot, cache_.rewindable(slot, length));
     return cache_.length(slot);
   }
+  Index rewindable(Index slot, Index length) const override { return cache_.rewindable(slot, length); }
   void fork(Index from, Index to) override {
     cache_.fork(from, to);
     read_for_.resize(std::max<Index>(std::ssize(read_for_), to + 1));
     read_for_[to] = read_for_[from];
   }
   bool needs_snapshots() const override { return cache_.is_recurrent(); }
+  bool checks_guesses() const override { return !cache_.is_recurrent(); }
   void snapshot(Index slot) override { cache_.snapshot(slot); }
-  void reserve(Index slots, Index tokens) override { cache_.reserve(slots, tokens); }
+  void reserve(Index slots, Index tokens) override { cache_.reserve(slots, page > 0 ? 0 : tokens); }
   /// The tokens that stay are read again at new positions, so making room for many at once keeps that rare.
   Index kept_of(Index context) const override { return ceil_div(context, 2); }
   Index unpadded(Index tokens) const override { return bucket_below<BackendOf<M>>(tokens); }
   Index cache_bytes() const override { return cache_.bytes(); }
 
  private:
+  static constexpr Index page = PagingBackend<BackendOf<M>> ? 32 : 0;
+
   KvCache<BackendOf<M>> cache_;
   std::vector<Index> read_for_;  // by slot, the whole length of the sequence at its last feed
 };

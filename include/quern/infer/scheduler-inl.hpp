@@ -2,16 +2,22 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "quern/core/compiled.hpp"
 #include "quern/infer/scheduler.hpp"
+#include "quern/infer/speculation/speculator.hpp"
 
 namespace quern::detail {
 
-QUERN_INLINE Scheduler::Scheduler(std::unique_ptr<Reader> reader, SchedulerLimits limits)
-    : reader_(std::move(reader)), limits_(std::move(limits)), revision_(reader_->revision()) {}
+QUERN_INLINE Scheduler::Scheduler(std::unique_ptr<Reader> reader, SchedulerLimits limits, const Draft& draft)
+    : reader_(std::move(reader)), limits_(std::move(limits)), revision_(reader_->revision()) {
+  if (!draft) return;
+  require(reader_->checks_guesses(),
+          "generate: a model with recurrent layers, or with no cache, cannot undo a wrong "
+          "guess; leave out `draft`");
+  speculator_ = std::make_shared<Speculator>(draft, limits_.vocab, limits_.chunk);
+}
 
 QUERN_INLINE void Scheduler::step() {
   for (Sequence& sequence : running) sequence.ask_whether_to_stop();
@@ -20,7 +26,9 @@ QUERN_INLINE void Scheduler::step() {
   admit();
   run(prefill_group());
   forget_if_stale();  // A callback may have swapped the adapter.
-  run(decode_group());
+  const Group decoding = decode_group();
+  // In a batch the weights already serve many rows, so a row for a guess costs as much as it could save.
+  speculator_&& decoding.size() == 1 && decoding.front()->started() ? speculate(*decoding.front()) : run(decoding);
   retire(running);
 }
 
@@ -68,19 +76,37 @@ QUERN_INLINE Index Scheduler::choose_slot(const Sequence& sequence) {
   return best < 0 ? std::ssize(held_) - 1 : best;
 }
 
-QUERN_INLINE void Scheduler::copy_best_start(const Sequence& sequence) {
-  constexpr Index worth_a_copy = 16;
-  if (reader_->needs_snapshots()) return;  // The copy could not be rewound to where the two part.
-  Index best = sequence.slot, most = shared_start(best, sequence) + worth_a_copy;
+QUERN_INLINE void Scheduler::share_best_start(Sequence& sequence) {
+  constexpr Index worth_a_fork = 16;
+  // The fork of a recurrence could not be rewound to where the two part.
+  if (reader_->needs_snapshots() || sequence.started()) return;
+  const Index own = std::ssize(held_[sequence.slot]);
+  Index best = sequence.slot, most = own + worth_a_fork;
   for (const Sequence& other : running) {
-    if (shared_start(other.slot, sequence) < most) continue;
+    const Index shared = shared_start(other.slot, sequence);
+    if (shared < most || reader_->rewindable(other.slot, shared) < shared) continue;
     best = other.slot;
-    most = shared_start(best, sequence) + 1;
+    most = shared + 1;
   }
   if (best == sequence.slot) return;
-  held_[sequence.slot].clear();  // as the slot will be, if memory runs out
+  held_[sequence.slot].resize(reader_->rewind(sequence.slot, 0));  // as the slot will be, if memory runs out
   reader_->fork(best, sequence.slot);
   held_[sequence.slot] = held_[best];
+  rewind_for(sequence);
+  sequence.result.reused_tokens += std::ssize(held_[sequence.slot]) - own;
+}
+
+QUERN_INLINE bool Scheduler::waits_for_start(const Sequence& sequence) const {
+  constexpr Index worth_a_wait = 32;
+  if (reader_->needs_snapshots() || sequence.started()) return false;
+  for (auto other = running.begin(); &*other != &sequence; ++other) {
+    if (other->finished()) continue;
+    const std::span<const TokenId> ids = sequence.visible();
+    const Index common = std::ranges::mismatch(ids, other->visible()).in1 - ids.begin();
+    if (common >= std::max(std::ssize(held_[other->slot]), std::ssize(held_[sequence.slot])) + worth_a_wait)
+      return true;
+  }
+  return false;
 }
 
 QUERN_INLINE bool Scheduler::are_twins(const Sequence& a, const Sequence& b) {
@@ -117,7 +143,6 @@ QUERN_INLINE void Scheduler::admit() {
     Sequence& sequence = waiting.front();
     sequence.slot = choose_slot(sequence);
     running.splice(running.end(), waiting, waiting.begin());
-    if (!waits_for_twin(sequence)) copy_best_start(sequence);
     rewind_for(sequence);
     sequence.result.reused_tokens = std::ssize(held_[sequence.slot]);
     tokens = std::max(tokens, sequence.result.prompt_tokens + std::min(sequence.tokens_left(), likely_reply));
@@ -130,7 +155,10 @@ QUERN_INLINE Scheduler::Group Scheduler::prefill_group() {
   Index longest = 0, tokens = 0;
   Index fixed = 0;  // A sequence that has begun cannot be padded, so its feed sets the length.
   for (Sequence& sequence : running) {
-    if (unread(sequence) <= 1 || waits_for_twin(sequence)) continue;
+    if (unread(sequence) <= 1 || longest * std::ssize(group) >= limits_.chunk) continue;
+    if (waits_for_twin(sequence) || waits_for_start(sequence)) continue;
+    share_best_start(sequence);
+    if (unread(sequence) <= 1) continue;
     const Index length = piece(sequence);
     const Index padded = std::max(longest, length);
     const Index rows = padded * (std::ssize(group) + 1);
@@ -155,28 +183,23 @@ QUERN_INLINE Scheduler::Group Scheduler::decode_group() {
 
 QUERN_INLINE void Scheduler::run(const Group& group) {
   if (group.empty()) return;
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch watch;
   std::vector<CacheFeed> feeds;
   std::vector<double*> clocks;
-  Index outputs = 0;
   for (Sequence* sequence : group) {
     const auto ids = sequence->visible().last(unread(*sequence));
     const Index length = piece(*sequence);
     feeds.push_back({sequence->slot, ids.first(length), length == std::ssize(ids) ? 1 : 0, std::ssize(ids) - length});
     clocks.push_back(sequence->started() ? &sequence->result.decode_seconds : &sequence->result.prefill_seconds);
-    outputs += feeds.back().outputs;
   }
-  logits_.resize(std::max<Index>(std::ssize(logits_), outputs * limits_.vocab));
   try {
     for (const Sequence* sequence : group) {
       if (!sequence->started()) reader_->snapshot(sequence->slot);
     }
-    reader_->read(feeds, std::span(logits_).first(outputs * limits_.vocab));
-    for (const CacheFeed& feed : feeds)
-      held_[feed.slot].insert(held_[feed.slot].end(), feed.ids.begin(), feed.ids.end());
+    const std::span<float> rows = read(feeds);
     for (Index i = 0, row = 0; i < std::ssize(group); ++i) {
       if (feeds[i].outputs == 0) continue;
-      const std::span<float> logits = std::span(logits_).subspan(row++ * limits_.vocab, limits_.vocab);
+      const std::span<float> logits = rows.subspan(row++ * limits_.vocab, limits_.vocab);
       if (!group[i]->started()) start_twins(*group[i], logits);
       advance(*group[i], logits);
     }
@@ -184,8 +207,52 @@ QUERN_INLINE void Scheduler::run(const Group& group) {
     forget();  // Some layers may lack the new tokens, and some sequences have lost their logits.
     throw;
   }
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  for (double* seconds : clocks) *seconds += elapsed.count();
+  const double elapsed = watch.seconds();
+  for (double* seconds : clocks) *seconds += elapsed;
+}
+
+QUERN_INLINE std::span<float> Scheduler::read(std::span<const CacheFeed> feeds) {
+  Index count = 0;
+  for (const CacheFeed& feed : feeds) count += feed.outputs * limits_.vocab;
+  logits_.resize(std::max(std::ssize(logits_), count));
+  reader_->read(feeds, std::span(logits_).first(count));
+  for (const CacheFeed& feed : feeds) held_[feed.slot].insert(held_[feed.slot].end(), feed.ids.begin(), feed.ids.end());
+  return std::span(logits_).first(count);
+}
+
+QUERN_INLINE void Scheduler::speculate(Sequence& sequence) {
+  const Stopwatch watch;
+  const Index length = std::ssize(sequence.visible()), before = length + sequence.result.forgotten_tokens;
+  Index most =
+      std::min({Speculator::most_guesses, sequence.tokens_left() - 1, limits_.context - length, limits_.chunk - 1});
+  while (most > 0 && !reader_->serves(sequence.slot, length + most)) --most;
+  try {
+    speculator_->turn_to(sequence.result);
+    std::vector<TokenId> ids = speculator_->guess(sequence.visible(), most);
+    ids.insert(ids.begin(), sequence.visible().back());
+    ids.resize(reader_->unpadded(std::ssize(ids)));
+    const Index guesses = std::ssize(ids) - 1;
+    const double guess_seconds = watch.seconds();
+    const CacheFeed feed{sequence.slot, ids, guesses + 1};
+    const std::span<float> rows = read({&feed, 1});
+    const double pass_seconds = watch.seconds() - guess_seconds;
+    sequence.result.drafted_tokens += guesses;
+    std::vector<TokenId> drawn;
+    for (Index row = 0; row <= guesses; ++row) {
+      advance(sequence, rows.subspan(row * limits_.vocab, limits_.vocab));
+      if (std::ssize(sequence.visible()) + sequence.result.forgotten_tokens == before + row) break;  // a stop id
+      drawn.push_back(sequence.visible().back());
+      if (row == guesses || drawn.back() != ids[row + 1]) break;
+      ++sequence.result.accepted_tokens;
+      if (sequence.finished() || reader_->revision() != revision_) break;
+    }
+    if (guesses > 0) rewind_for(sequence);
+    speculator_->record(guesses, drawn, guess_seconds, pass_seconds);
+  } catch (...) {
+    forget();
+    throw;
+  }
+  sequence.result.decode_seconds += watch.seconds();
 }
 
 QUERN_INLINE void Scheduler::advance(Sequence& sequence, std::span<float> logits) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "quern/infer/draft.hpp"
 #include "quern/infer/readers.hpp"
 #include "quern/infer/sequence.hpp"
 
@@ -18,7 +19,7 @@ struct SchedulerLimits {
 
 class Scheduler {
  public:
-  Scheduler(std::unique_ptr<Reader> reader, SchedulerLimits limits);
+  Scheduler(std::unique_ptr<Reader> reader, SchedulerLimits limits, const Draft& draft);
 
   const SchedulerLimits& limits() const { return limits_; }
   Index cache_bytes() const { return reader_->cache_bytes(); }
@@ -50,8 +51,11 @@ class Scheduler {
   /// The free slot that holds most of the prompt, or else a new one.
   Index choose_slot(const Sequence& sequence);
 
-  /// Copies the slot of a running sequence, if that holds much more of this one's prompt than its own.
-  void copy_best_start(const Sequence& sequence);
+  /// Forks the slot of a running sequence, if that holds much more of this one's prompt than its own.
+  void share_best_start(Sequence& sequence);
+
+  /// Whether an earlier sequence has yet to read a long part of this one's prompt, which it will then share.
+  bool waits_for_start(const Sequence& sequence) const;
 
   void admit();
 
@@ -67,6 +71,14 @@ class Scheduler {
 
   Group decode_group();
   void run(const Group& group);
+
+  /// Runs a pass, and gives a row of logits for each output.
+  std::span<float> read(std::span<const CacheFeed> feeds);
+
+  /// A step of one sequence that also reads guesses. It draws each id as a plain step would, from the logits after the
+  /// one before, and goes on for as long as that is the id that was guessed.
+  void speculate(Sequence& sequence);
+
   void advance(Sequence& sequence, std::span<float> logits);
   void retire(std::list<Sequence>& sequences);
 
@@ -75,6 +87,7 @@ class Scheduler {
   std::uint64_t revision_;
   std::vector<std::vector<TokenId>> held_;  // the ids in each slot, which stay when their sequence has left
   std::vector<float> logits_;
+  std::shared_ptr<Speculator> speculator_;  // null without a draft
 };
 
 }  // namespace quern::detail

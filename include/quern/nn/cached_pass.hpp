@@ -10,6 +10,7 @@
 #include "quern/data/batch.hpp"
 #include "quern/nn/specs.hpp"
 #include "quern/tensor/op.hpp"
+#include "quern/tensor/ops/pages.hpp"
 
 namespace quern {
 namespace detail {
@@ -19,7 +20,18 @@ struct LayerCache {
   CacheLayer layer;
   Tensor<B> keys{}, values{};       ///< [slots, capacity, kv_heads, head_size], if it has heads
   std::vector<Tensor<B>> states{};  ///< [slots, ...]
+  /// Unless it is negative, the keys and values are [pages, tokens, kv_heads, head_size], and this table lists them.
+  Index table = -1;
 };
+
+/// The tensor, with unwritten room up to `extent` along an axis.
+template <Backend B>
+Tensor<B> grown(const Op<B>& op, const Tensor<B>& held, int axis, Index extent) {
+  if (extent <= held.shape()[axis]) return held;
+  Tensor<B> larger = op.empty(held.shape().with(axis, extent), held.dtype());
+  if (held.size() > 0) op.update_slice(larger, held, axis, 0);
+  return larger;
+}
 
 }  // namespace detail
 
@@ -64,13 +76,26 @@ class CachedPass {
 
   /// Only stores them, which is all that the last layer owes a pass with no outputs.
   void remember(Index layer, const Tensor<B>& keys, const Tensor<B>& values) const {
-    op().update_cache(cache_of(layer).keys, keys, lengths_);
-    op().update_cache(cache_of(layer).values, values, lengths_);
+    const detail::LayerCache<B>& cache = cache_of(layer);
+    const auto store = [&](const Tensor<B>& held, const Tensor<B>& update) {
+      if (cache.table < 0) return op().update_cache(held, update, lengths_);
+      detail::require(update.rank() != 4 || update.shape()[1] <= length(), "the pass has ", length(),
+                      " tokens for each sequence, fewer than ", update);
+      detail::update_pages(op(), held, update, lengths_.tensor(), pages_[cache.table]);
+    };
+    store(cache.keys, keys);
+    store(cache.values, values);
   }
 
   /// Only attends, over a layer whose new keys and values have been stored.
   Tensor<B> attend_to_held(Index layer, const Tensor<B>& queries, std::optional<double> scale = {}) const {
     const detail::LayerCache<B>& cache = cache_of(layer);
+    if (cache.table >= 0) {
+      detail::require(queries.rank() != 4 || queries.shape()[1] <= length(), "the pass has ", length(),
+                      " tokens for each sequence, fewer than the queries ", queries);
+      return detail::paged_attention(op(), queries, cache.keys, cache.values, lengths_.tensor(), pages_[cache.table],
+                                     cache.layer.window, scale);
+    }
     return op().sliding_attention_batch(
         queries, cache.keys, cache.values,
         {.window = cache.layer.window, .lengths = lengths_, .cached = true, .scale = scale});
@@ -128,6 +153,7 @@ class CachedPass {
   std::span<const detail::LayerCache<B>> layers_;
   Tensor<B> ids_, positions_, outputs_;
   SequenceLengths<B> lengths_;
+  std::vector<Tensor<B>> pages_;  // by table
   std::vector<Index> whole_lengths_;
   std::vector<std::int32_t> output_rows_;
   Index most_outputs_ = 0;  // of any sequence

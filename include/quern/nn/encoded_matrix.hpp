@@ -1,12 +1,15 @@
 // Weight matrices that are held in fewer bits than floats.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "quern/tensor/op.hpp"
+#include "quern/tensor/ops/tiled.hpp"
 
 namespace quern::detail {
 
@@ -22,6 +25,21 @@ class EncodedMatrix {
   /// The rows for a list of ids.
   virtual Tensor<B> rows(const Tensor<B>& ids, DType dtype) const = 0;
   virtual Tensor<B> decoded(DType dtype) const = 0;
+
+  /// Its codes are undefined if it is not quantized in groups.
+  virtual QuantizedMatrix<B> in_groups() const { return {}; }
+
+  /// `multiply`, plus an optional residual.
+  virtual Tensor<B> multiply_adding(const Tensor<B>& x, Tensor<B> residual, bool int8_activations) const {
+    Tensor<B> y = multiply(x, int8_activations);
+    return residual ? Op<B>(x.backend()).add(std::move(y), std::move(residual)) : y;
+  }
+
+  /// The products with some matrices, this one first, in one pass and off the tape; none if there is no such way.
+  virtual std::vector<Tensor<B>> multiply_all(std::span<const EncodedMatrix* const> /*matrices*/,
+                                              const Tensor<B>& /*x*/) const {
+    return {};
+  }
 };
 
 template <Backend B>
@@ -44,10 +62,49 @@ class GroupEncoding final : public EncodedMatrix<B> {
     return op_.dequantize_weights(picked, dtype);
   }
   Tensor<B> decoded(DType dtype) const override { return op_.dequantize_weights(matrix_, dtype); }
+  QuantizedMatrix<B> in_groups() const override { return matrix_; }
 
  private:
   Op<B> op_;
   QuantizedMatrix<B> matrix_;
+};
+
+/// Groups in the order that is fastest to multiply by, with activations in int8. Any other use reorders a copy.
+template <Backend B>
+class TileEncoding final : public EncodedMatrix<B> {
+ public:
+  TileEncoding(const Op<B>& op, const QuantizedMatrix<B>& matrix) : op_(op), matrix_(op, matrix) {}
+
+  Tensor<B> multiply(const Tensor<B>& x, bool int8_activations) const override {
+    return multiply_adding(x, {}, int8_activations);
+  }
+  Tensor<B> multiply_adding(const Tensor<B>& x, Tensor<B> residual, bool int8_activations) const override {
+    if (int8_activations) return matrix_.multiply(x, std::move(residual));
+    return GroupEncoding<B>(op_, in_groups()).multiply_adding(x, std::move(residual), false);
+  }
+  std::vector<Tensor<B>> multiply_all(std::span<const EncodedMatrix<B>* const> matrices,
+                                      const Tensor<B>& x) const override {
+    std::array<const TiledMatrix<B>*, kernel::TiledMatmul::most_products> all{};
+    for (std::size_t i = 0; i < matrices.size(); ++i) {
+      const auto* other = dynamic_cast<const TileEncoding*>(matrices[i]);
+      if (i == all.size() || other == nullptr || !matrix_.goes_with(other->matrix_)) return {};
+      all[i] = &other->matrix_;
+    }
+    return TiledMatrix<B>::multiply_all({all.data(), matrices.size()}, x);
+  }
+  Tensor<B> multiply_groups(const Tensor<B>& x, const Tensor<B>& sizes, bool int8_activations) const override {
+    return op_.grouped_quantized_linear(x, in_groups(), sizes, int8_activations);
+  }
+  Int8Weights<B> int8_weights() const override { return in_groups(); }
+  Tensor<B> rows(const Tensor<B>& ids, DType dtype) const override {
+    return op_.dequantize_weights(matrix_.rows(ids), dtype);
+  }
+  Tensor<B> decoded(DType dtype) const override { return op_.dequantize_weights(in_groups(), dtype); }
+  QuantizedMatrix<B> in_groups() const override { return matrix_.plain(); }
+
+ private:
+  Op<B> op_;
+  TiledMatrix<B> matrix_;
 };
 
 template <Backend B>

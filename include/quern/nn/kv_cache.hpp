@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "quern/nn/cached_pass.hpp"
+#include "quern/nn/page_pools.hpp"
 #include "quern/tensor/buckets.hpp"
 
 namespace quern {
@@ -18,6 +19,9 @@ struct KvCacheOptions {
   DType dtype = DType::f32;  ///< f32, f16 or bf16
   Index chunk = 256;         ///< the most tokens that one pass adds to a sequence, which sizes a window's ring
   Index snapshots = 2;       ///< how many of its latest each slot keeps
+  /// The tokens of a page. With pages, memory follows the tokens in use and a fork shares them. With 0, each slot is as
+  /// long as the longest, which is faster on a backend that is not a PagingBackend.
+  Index page = 0;
 };
 
 /// New tokens for the sequence in one slot of a cache.
@@ -37,17 +41,20 @@ class KvCache {
  public:
   explicit KvCache(const std::vector<CacheLayer>& layers, const KvCacheOptions& options = {},
                    B& backend = default_backend<B>())
-      : op_(backend), options_(options) {
+      : op_(backend), options_(options), pools_(op_, options.page) {
     detail::require(is_float(options.dtype), "a cache holds floats, not ", options.dtype);
     detail::require(options.chunk > 0 && options.chunk <= longest, "a chunk cannot be ", options.chunk, " tokens");
     detail::require(options.snapshots >= 0, "a slot cannot keep ", options.snapshots, " snapshots");
+    detail::require(options.page >= 0 && options.page <= longest, "a page cannot be ", options.page, " tokens");
     for (const CacheLayer& layer : layers) {
       const bool only_recurs = !layer.states.empty() && layer.kv_heads == 0 && layer.window == 0;
       detail::require(only_recurs || (layer.kv_heads > 0 && layer.head_size > 0 && layer.window >= 0),
                       "a cache layer cannot have ", layer.kv_heads, " heads of ", layer.head_size, " and a window of ",
                       layer.window);
-      const Shape nothing{0, 0, layer.kv_heads, layer.head_size};
+      const bool paged = options.page > 0 && !only_recurs;
+      const Shape nothing{0, paged ? options.page : 0, layer.kv_heads, layer.head_size};
       layers_.push_back({layer, op_.empty(nothing, options.dtype), op_.empty(nothing, options.dtype)});
+      if (paged) layers_.back().table = pools_.table_for(full_ring(layer));
       for (const Shape& state : layer.states)
         layers_.back().states.push_back(op_.empty(state.inserting(0, 0), accumulator_of(options.dtype)));
     }
@@ -80,15 +87,20 @@ class KvCache {
     detail::require(slots >= 0 && slots <= longest && tokens >= 0 && tokens <= longest, "a cache cannot hold ", slots,
                     " sequences of ", tokens, " tokens");
     tokens = std::min(bucket_above<B>(tokens), longest);
+    pools_.reserve(layers_, slots, tokens);
+    if (options_.page > 0) tokens = 0;
     if (slots <= std::ssize(slots_) && tokens <= tokens_) return;
     slots = std::max<Index>(slots, std::ssize(slots_));
     tokens = std::max(tokens, tokens_);
     for (auto& cache : layers_) {
       // A ring wraps only at its full size, so one that grows still has position i in row i.
       const Index capacity = std::min(tokens, full_ring(cache.layer));
-      const auto larger = [&](const Tensor<B>& rings) { return grown(grown(rings, 1, capacity), 0, slots); };
-      cache = {cache.layer, larger(cache.keys), larger(cache.values), cache.states};  // both or, out of memory, neither
-      for (Tensor<B>& states : cache.states) states = grown(states, 0, slots);
+      const auto larger = [&](const Tensor<B>& rings) {
+        return detail::grown(op_, detail::grown(op_, rings, 1, capacity), 0, slots);
+      };
+      // Both grow or, out of memory, neither.
+      if (cache.table < 0) cache = {cache.layer, larger(cache.keys), larger(cache.values), cache.states};
+      for (Tensor<B>& states : cache.states) states = detail::grown(op_, states, 0, slots);
     }
     slots_.resize(slots);
     tokens_ = tokens;
@@ -112,13 +124,13 @@ class KvCache {
     detail::require(from >= 0 && to >= 0 && std::max(from, to) < longest, "cannot fork slot ", from, " into ", to);
     reserve(std::max(from, to) + 1, tokens_);
     if (from == to) return;
-    slots_[to] = {};  // It stays empty if memory runs out.
+    rewind(to, 0);  // It stays empty if memory runs out.
     const Tensor<B> source = place_of(from), target = place_of(to);
     for (const auto& cache : layers_) {
       for (const Tensor<B>& held : cache.states) op_.update_slice(held, op_.slice(held, 0, source, 1), 0, target);
       // Only the rows that have been written are copied.
       const Index capacity = cache.keys.shape()[1], used = std::min(bucket_above<B>(slots_[from].furthest), capacity);
-      if (used == 0 || cache.keys.size() == 0) continue;
+      if (used == 0 || cache.keys.size() == 0 || cache.table >= 0) continue;
       const Tensor<B> first_source = place_of(from * capacity), first_target = place_of(to * capacity);
       for (const Tensor<B>& rings : {cache.keys, cache.values}) {
         const Tensor<B> rows = op_.reshape(rings, {std::ssize(slots_) * capacity, -1});
@@ -126,6 +138,7 @@ class KvCache {
       }
     }
     slots_[to] = slots_[from];
+    pools_.share(from, to);
   }
 
   /// The most of a sequence's first `length` tokens that it can be rewound to.
@@ -158,6 +171,7 @@ class KvCache {
     if (const Snapshot* kept = find_snapshot(slot, length)) restore(slot, *kept);
     Slot& held = slots_[slot];
     held.length = length;
+    pools_.truncate(slot, length);
     if (length == 0) held.furthest = 0;
     std::erase_if(held.snapshots, [&](const Snapshot& kept) { return kept.length > length; });
   }
@@ -172,6 +186,7 @@ class KvCache {
     const Index sequences = std::ssize(feeds);
     std::vector<TokenId> ids(sequences * length);
     std::vector<std::int32_t> positions(ids.size()), outputs, lengths, slots;
+    std::vector<detail::PageWrite> writes;
     CachedPass<B> pass;
     for (Index i = 0; i < sequences; ++i) {
       const auto& [slot, fed, wanted, following] = feeds[i];
@@ -183,6 +198,7 @@ class KvCache {
       for (Index row = end - wanted; row < end; ++row) outputs.push_back(static_cast<std::int32_t>(row));
       lengths.push_back(static_cast<std::int32_t>(total));
       slots.push_back(static_cast<std::int32_t>(slot));
+      writes.push_back({slot, this->length(slot), total, total + following});
       pass.whole_lengths_.push_back(total + following);
       pass.most_outputs_ = std::max(pass.most_outputs_, wanted);
     }
@@ -196,8 +212,10 @@ class KvCache {
     pass.lowest_id_ = std::ranges::min(ids);
     pass.highest_id_ = std::ranges::max(ids);
     // Growing by a share keeps the copies, and the shapes that a tracing backend sees, few.
+    const bool fits = needed <= tokens_ || options_.page > 0;
     reserve(*std::max_element(slots.begin(), slots.end()) + Index{1},
-            needed <= tokens_ ? tokens_ : std::min(detail::round_up(std::max(needed, tokens_ * 3 / 2), 64), longest));
+            fits ? tokens_ : std::min(detail::round_up(std::max(needed, tokens_ * 3 / 2), 64), longest));
+    pass.pages_ = pools_.prepare(layers_, writes);
     for (Index i = 0; i < sequences; ++i) {
       Slot& held = slots_[slots[i]];
       held.length = lengths[i];
@@ -240,13 +258,6 @@ class KvCache {
     return layer.window > 0 ? std::min(layer.window, longest) + options_.chunk - 1 : longest;
   }
 
-  Tensor<B> grown(const Tensor<B>& rings, int axis, Index extent) const {
-    if (extent <= rings.shape()[axis]) return rings;
-    Tensor<B> larger = op_.empty(rings.shape().with(axis, extent), rings.dtype());
-    if (rings.size() > 0) op_.update_slice(larger, rings, axis, 0);
-    return larger;
-  }
-
   Index checked_length(std::span<const CacheFeed> feeds) const {
     detail::require(!feeds.empty(), "a pass needs at least one sequence");
     Index most = 0;
@@ -267,9 +278,10 @@ class KvCache {
 
   Op<B> op_;
   KvCacheOptions options_;
+  detail::PagePools<B> pools_;
   std::vector<detail::LayerCache<B>> layers_;
   std::vector<Slot> slots_;
-  Index tokens_ = 0;  // that each slot has room for
+  Index tokens_ = 0;  // that each slot has room for, without pages
 };
 
 }  // namespace quern

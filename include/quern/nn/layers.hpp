@@ -1,6 +1,7 @@
 // The layers that act on each token alone. They take rows [tokens, width].
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <optional>
 #include <string>
@@ -10,6 +11,12 @@
 #include "quern/nn/parameter_factory.hpp"
 
 namespace quern {
+namespace detail {
+
+template <Backend B>
+class Projections;
+
+}  // namespace detail
 
 /// x times a weight [outputs, inputs] transposed, plus an optional bias. It can be quantized and adapted.
 template <Backend B>
@@ -27,12 +34,16 @@ class Linear {
 
   /// The optional residual is added in the same pass.
   Tensor<B> operator()(const Tensor<B>& x, Tensor<B> residual = {}) const {
-    Tensor<B> y = weight_.multiply(x, std::move(residual));
-    if (bias_) y = Op<B>(x.backend()).add(std::move(y), bias_->value());
-    return y;
+    return with_bias(weight_.multiply(x, std::move(residual)));
   }
 
  private:
+  friend class detail::Projections<B>;
+
+  Tensor<B> with_bias(Tensor<B> y) const {
+    return bias_ ? Op<B>(bias_->backend()).add(std::move(y), bias_->value()) : y;
+  }
+
   WeightMatrix<B> weight_;
   std::optional<Parameter<B>> bias_;
 };
@@ -47,6 +58,29 @@ std::vector<Linear<B>> make_linears(ParameterFactory<B>& make, const std::string
   for (const LinearSpec& spec : specs) linears.emplace_back(make, parent, spec);
   return linears;
 }
+
+/// The results of a few layers for one input, such as queries, keys and values. They come from a single pass where the
+/// weights allow that, and otherwise each is computed when it is taken.
+template <Backend B>
+class Projections {
+ public:
+  Projections(const std::vector<Linear<B>>& layers, const Tensor<B>& x) : layers_(layers), x_(x) {
+    std::array<const WeightMatrix<B>*, kernel::TiledMatmul::most_products> weights{};
+    if (layers.size() < 2 || layers.size() > weights.size()) return;
+    for (std::size_t i = 0; i < layers.size(); ++i) weights[i] = &layers[i].weight_;
+    products_ = MatrixAccess<B>::multiply_all({weights.data(), layers.size()}, x);
+  }
+
+  /// Once for each layer.
+  Tensor<B> take(std::size_t layer) {
+    return products_.empty() ? layers_[layer](x_) : layers_[layer].with_bias(std::move(products_[layer]));
+  }
+
+ private:
+  const std::vector<Linear<B>>& layers_;
+  const Tensor<B>& x_;
+  std::vector<Tensor<B>> products_;
+};
 
 template <Backend B>
 Tensor<B> activated(Tensor<B> x, Activation activation) {
@@ -114,10 +148,11 @@ class FeedForward {
  private:
   Tensor<B> gated(const Tensor<B>& x) const {
     const Op<B> op(x.backend());
+    detail::Projections<B> projections(inputs_, x);
     // Named, because compilers differ in the order of arguments, and the order of ops is that of the gradients' sum.
-    Tensor<B> gate = inputs_[0](x);
+    Tensor<B> gate = projections.take(0);
     if (inputs_.size() == 1 && spec_.activation == Activation::silu) return op.swiglu_of_halves(gate);
-    const Tensor<B> up = inputs_.size() == 2 ? inputs_[1](x) : op.slice(gate, -1, spec_.hidden, spec_.hidden);
+    const Tensor<B> up = inputs_.size() == 2 ? projections.take(1) : op.slice(gate, -1, spec_.hidden, spec_.hidden);
     if (inputs_.size() == 1) gate = op.slice(gate, -1, 0, spec_.hidden);
     return spec_.activation == Activation::silu ? op.swiglu(gate, up)
                                                 : op.multiply(detail::activated(gate, spec_.activation), up);

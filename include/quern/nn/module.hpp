@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <string>
 #include <utility>
@@ -156,14 +157,15 @@ class [[nodiscard]] WithoutAdapter {
 
 template <Backend B>
 void Module<B>::apply_quantization(const ModelQuantization& how) {
-  std::vector<std::pair<WeightMatrix<B>, QuantizedMatrix<B>>> results;
+  std::vector<std::pair<WeightMatrix<B>, std::shared_ptr<const detail::EncodedMatrix<B>>>> results;
   for (const WeightMatrix<B>& matrix : matrices()) {
     if (!matrix.parameter() || matrix.state_->keeps_floats) continue;
-    results.emplace_back(matrix, matrix.state_->quantize(matrix.parameter()->master(), how));
+    const auto& state = *matrix.state_;
+    results.emplace_back(matrix, state.encoding_of(state.quantize(matrix.parameter()->master(), how)));
   }
   for (auto& [matrix, quantized] : results) {
     std::erase(made().parameters, std::exchange(matrix.state_->parameter, std::nullopt));
-    matrix.state_->hold(std::move(quantized));
+    matrix.state_->encoded = std::move(quantized);
   }
   ++made().revision;
 }

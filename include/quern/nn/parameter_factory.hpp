@@ -147,7 +147,8 @@ class ParameterFactory {
     if (!codes.codes && options.quantization && !how.keeps_floats)
       codes =
           state.quantize(random_or_given(state.name + ".weight", state.shape, how.deviation), *options.quantization);
-    codes.codes ? state.hold(std::move(codes)) : fill_with_floats(state, how);
+    if (!codes.codes) return fill_with_floats(state, how);
+    state.encoded = state.encoding_of(std::move(codes));
   }
 
   struct Made {

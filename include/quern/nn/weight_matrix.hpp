@@ -1,11 +1,13 @@
 // The weights of a linear layer or an embedding: floats or quantized, and with or without a low-rank update.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -94,8 +96,12 @@ class WeightMatrix {
 
   /// The float weights, unless it is quantized.
   const std::optional<Parameter<B>>& parameter() const { return state_->parameter; }
-  /// Its codes are undefined unless it is quantized in groups, as against floats or GGUF's blocks.
-  const QuantizedMatrix<B>& quantized() const { return state_->quantized; }
+  /// Its codes are undefined unless it is quantized in groups, as against floats or GGUF's blocks. Where the backend
+  /// holds them in an order of its own, the first call makes a copy, which the matrix keeps.
+  const QuantizedMatrix<B>& quantized() const {
+    if (state_->encoded && !state_->quantized.codes) state_->quantized = state_->encoded->in_groups();
+    return state_->quantized;
+  }
   /// The attached adapter's update, if that has one for this matrix.
   const std::optional<LowRankUpdate<B>>& update() const { return state_->update; }
 
@@ -171,9 +177,12 @@ class WeightMatrix {
       }
     }
 
-    void hold(QuantizedMatrix<B> codes) {
-      quantized = std::move(codes);
-      encoded = std::make_shared<detail::GroupEncoding<B>>(op, quantized);
+    std::shared_ptr<const detail::EncodedMatrix<B>> encoding_of(QuantizedMatrix<B> codes) const {
+      if constexpr (TilingBackend<B>) {
+        if (int8_activations && int8_training == nullptr && groups == 1)
+          return std::make_shared<detail::TileEncoding<B>>(op, codes);
+      }
+      return std::make_shared<detail::GroupEncoding<B>>(op, std::move(codes));
     }
 
     Op<B> op;
@@ -206,9 +215,12 @@ class WeightMatrix {
     } else if (parameter()) {
       y = op.linear(x, parameter()->value(), std::move(residual));
     } else {
-      y = state_->encoded->multiply(x, state_->int8_activations);
-      if (residual) y = op.add(std::move(y), std::move(residual));
+      y = state_->encoded->multiply_adding(x, std::move(residual), state_->int8_activations);
     }
+    return adapted(std::move(y), x);
+  }
+
+  Tensor<B> adapted(Tensor<B> y, const Tensor<B>& x) const {
     if (const auto& patch = state_->patch) y = patch->to_product(std::move(y), x, own_rows(patch->ids));
     return update() ? state_->add_update(*update(), x, std::move(y), {}) : y;
   }
@@ -237,6 +249,24 @@ struct MatrixAccess {
 
   static Tensor<B> multiply_without_int8(const WeightMatrix<B>& matrix, const Tensor<B>& x) {
     return matrix.product(x, {}, false);
+  }
+
+  /// x times each of a few matrices, if one pass can do them all; otherwise nothing.
+  static std::vector<Tensor<B>> multiply_all(std::span<const WeightMatrix<B>* const> matrices, const Tensor<B>& x) {
+    std::array<const EncodedMatrix<B>*, kernel::TiledMatmul::most_products> encoded{};
+    if (matrices.size() > encoded.size() || Op<B>(x.backend()).records(x)) return {};
+    for (std::size_t i = 0; i < matrices.size(); ++i) {
+      encoded[i] = matrices[i]->state_->encoded.get();
+      if (encoded[i] == nullptr || matrices[i]->state_->observer) return {};
+    }
+    std::vector<Tensor<B>> products = encoded[0]->multiply_all({encoded.data(), matrices.size()}, x);
+    for (std::size_t i = 0; i < products.size(); ++i) products[i] = matrices[i]->adapted(std::move(products[i]), x);
+    return products;
+  }
+
+  /// As `quantized()`, but the matrix keeps no copy.
+  static QuantizedMatrix<B> in_groups(const WeightMatrix<B>& matrix) {
+    return matrix.state_->encoded ? matrix.state_->encoded->in_groups() : QuantizedMatrix<B>();
   }
 
   /// What an adapter adds to a matrix.

@@ -50,7 +50,8 @@ using FusedKernels =
                kernel::SoftmaxBackward, kernel::ArgSort, kernel::CumulativeSum, kernel::CausalConvolution,
                kernel::CausalConvolutionBackward, kernel::RandomFill, kernel::Dropout, kernel::LinearLogProbabilities,
                kernel::GatedDeltaRule, kernel::GatedDeltaRuleBackward, kernel::GroupedMatmul,
-               kernel::GroupedWeightGradient, kernel::GroupedQuantizedMatmul>;
+               kernel::GroupedWeightGradient, kernel::GroupedQuantizedMatmul, kernel::TiledMatmul,
+               kernel::PagedAttention, kernel::UpdatePages>;
 
 template <Kernel... First, Kernel... Rest>
 KernelList<First..., Rest...> joined(KernelList<First...>, KernelList<Rest...>);
@@ -122,6 +123,14 @@ template <class B>
 concept BorrowingBackend = Backend<B> && requires(B& backend, std::byte* address, DType dtype, const Shape& shape) {
   { backend.borrow(address, dtype, shape) } -> std::same_as<std::shared_ptr<Buffer>>;
 };
+
+/// A backend that is faster with quantized weights in tiles, as kernel::TiledMatmul takes them.
+template <class B>
+concept TilingBackend = Backend<B> && B::prefers_tiles;
+
+/// A backend whose attention reads a cache in pages as fast as one in rings.
+template <class B>
+concept PagingBackend = Backend<B> && B::prefers_pages;
 
 /// The object that is used wherever no backend is given.
 template <Backend B>

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "quern/tensor/backend.hpp"
@@ -139,6 +140,16 @@ inline Operands operands_of(kernel::UpdateCache& work) {
   return {state("cache", work.cache), {"update", &work.update}, {"lengths", &work.lengths}, {"slots", &work.slots}};
 }
 
+inline Operands operands_of(kernel::PagedAttention& work) {
+  Operands operands = operands_of(work.attention);
+  operands.push_back({"pages", &work.pages});
+  return operands;
+}
+
+inline Operands operands_of(kernel::UpdatePages& work) {
+  return {state("pool", work.pool), {"update", &work.update}, {"lengths", &work.lengths}, {"pages", &work.pages}};
+}
+
 inline Operands operands_of(kernel::LinearCrossEntropy& work) {
   return {output("loss", work.loss),
           output("x_gradient", work.x_gradient),
@@ -197,6 +208,15 @@ inline Operands operands_of(kernel::QuantizedMatmul& work) {
 
 inline Operands operands_of(kernel::QuantizedMatmulBackward& work) {
   return with_weights({output("x_gradient", work.x_gradient), {"gradient", &work.gradient}}, work.weights);
+}
+
+inline Operands operands_of(kernel::TiledMatmul& work) {
+  Operands operands{{"x", &work.x}};
+  for (auto& [out, addend, tiles] : work.products) {
+    operands.insert(operands.end(), {output("out", out), {"addend", &addend}});
+    operands = with_weights(std::move(operands), tiles);
+  }
+  return operands;
 }
 
 inline Operands operands_of(kernel::ExpandBlocks& work) {

@@ -66,6 +66,14 @@ inline Cost cost_of(const kernel::QuantizedMatmul& work) { return cost_of(work.w
 inline Cost cost_of(const kernel::QuantizedMatmulBackward& work) {
   return cost_of(work.weights, work.x_gradient, work.gradient);
 }
+inline Cost cost_of(const kernel::TiledMatmul& work) {
+  Cost cost{bytes_in(work.x)};
+  for (const auto& [out, addend, tiles] : work.products) {
+    const Cost own = cost_of(tiles, addend, out);
+    cost = {cost.bytes + own.bytes, cost.flops + own.flops};
+  }
+  return cost;
+}
 
 inline Cost cost_of(const kernel::ExpandBlocks& work) { return {bytes_in(work.weights.blocks, work.out)}; }
 inline Cost cost_of(const kernel::BlockMatmul& work) {
@@ -125,6 +133,8 @@ inline Cost cost_of(const kernel::Attention& work) {
   const auto key_bytes = static_cast<double>(bytes_of(work.keys.dtype, keys * layout.kv_heads * layout.size));
   return {bytes_in(work.out, work.queries) + 2 * key_bytes, 2 * product_flops(pairs, layout.heads * layout.size)};
 }
+
+inline Cost cost_of(const kernel::PagedAttention& work) { return cost_of(work.attention); }
 
 inline Cost cost_of(const kernel::AttentionBackward& work) {
   const Cost forward = cost_of(work.forward);

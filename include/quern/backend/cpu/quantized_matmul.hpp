@@ -16,7 +16,6 @@ namespace quantized {
 
 /// With more rows than these, rearranging the weights costs less than unpacking them again for every few rows.
 inline constexpr Index most_streamed_rows = 8;
-inline constexpr Index most_streamed_integer_rows = 4;
 
 template <int Bits>
   requires CodeWidth<Bits>
@@ -25,7 +24,7 @@ void multiply_quantized(Context& context, const QuantizedProduct& product, bool 
     if (product.rows <= most_streamed_rows) return multiply_streaming<Bits>(context, product);
     return multiply_by_panels<Bits>(context, product);
   }
-  if (product.rows <= most_streamed_integer_rows) return multiply_rounded_streaming<Bits>(context, product);
+  if (product.rows <= most_streamed_rows) return multiply_rounded_streaming<Bits>(context, product);
   multiply_rounded_by_panels<Bits>(context, product);
 }
 

@@ -79,8 +79,9 @@ template <int Rows, StoredFloat T>
         for (const T* row : four) __builtin_prefetch(row + at + ahead);
       }
       Floats factors[Rows];
+      // Pinned, or g++ loads a factor again for each of its four products.
 #pragma GCC unroll 4
-      for (int i = 0; i < Rows; ++i) factors[i] = Floats::load_unaligned(x + i * depth + at);
+      for (int i = 0; i < Rows; ++i) factors[i] = pinned(Floats::load_unaligned(x + i * depth + at));
 #pragma GCC unroll 4
       for (int j = 0; j < 4; ++j) {
         const Floats streamed = load_widened(four[j] + at);
@@ -95,6 +96,7 @@ template <int Rows, StoredFloat T>
 
 /// Asks for the start of a stream, which no kernel has been far enough behind to fetch.
 inline void prefetch_bytes(const void* start, Index bytes) {
+  keep_prefetches();
   for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(start) + at);
 }
 

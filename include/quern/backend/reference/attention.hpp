@@ -102,4 +102,30 @@ inline void execute(const kernel::UpdateCache& work) {
   });
 }
 
+/// The same attention, over copies of the pages as rings.
+inline kernel::Attention over_rings(const kernel::PagedAttention& work) {
+  kernel::Attention plain = work.attention;
+  for (Array* array : {&plain.keys, &plain.values}) {
+    const Array pool = *array;
+    const Index page = pool.shape.product(1, 4);
+    *array =
+        host_array(pool.dtype, pool.shape.with(0, work.pages.shape[0]).with(1, work.pages.shape[1] * pool.shape[1]));
+    for (Index at = 0; at < array->size(); ++at)
+      store(*array, at, load(pool, load_integer(work.pages, at / page) * page + at % page));
+  }
+  return plain;
+}
+
+inline void execute(const kernel::PagedAttention& work) { execute(over_rings(work)); }
+
+inline void execute(const kernel::UpdatePages& work) {
+  const Index page_tokens = work.pool.shape[1], width = work.pages.shape[1];
+  for_each_element(work.update, [&](Index at, const Coordinates& place) {
+    const Index position = load_integer(work.lengths, place.along[0]) - work.update.shape[1] + place.along[1];
+    if (position < 0) return;
+    const Index page = load_integer(work.pages, place.along[0] * width + position / page_tokens % width);
+    store(work.pool, place.with(0, page).with(1, position % page_tokens).in(work.pool), load(work.update, at));
+  });
+}
+
 }  // namespace quern::detail::reference

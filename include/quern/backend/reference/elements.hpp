@@ -5,11 +5,23 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <vector>
 
 #include "quern/backend/host/memory_pool.hpp"
 
 namespace quern::detail::reference {
+
+/// An array of zeros, outside any pool.
+inline Array host_array(DType dtype, const Shape& shape) {
+  struct OwnedBuffer : HostBuffer {
+    explicit OwnedBuffer(Index bytes) : HostBuffer(nullptr), words(bytes / 8 + 1) {
+      data = reinterpret_cast<std::byte*>(words.data());
+    }
+    std::vector<double> words;
+  };
+  return {std::make_shared<OwnedBuffer>(bytes_of(dtype, shape.size())), dtype, shape};
+}
 
 inline std::uint64_t load_bits(const Array& array, Index at) {
   const auto* bytes = host_data<std::uint8_t>(array);

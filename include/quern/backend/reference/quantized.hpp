@@ -38,6 +38,33 @@ inline void execute(const kernel::QuantizedMatmul& work) {
   }
 }
 
+/// The first `outputs` rows of tiled weights, in the plain order.
+inline kernel::QuantizedWeights untiled(const kernel::QuantizedWeights& tiles, Index outputs) {
+  constexpr Index height = kernel::TiledMatmul::height;
+  const auto plain = [&](const Array& tiled, Index planes, Index word_size) {
+    if (!tiled) return Array();
+    const Index width = tiled.shape[1], depth = width / word_size / planes;
+    Array rows = host_array(tiled.dtype, {outputs, width});
+    for (Index at = 0; at < rows.size(); ++at) {
+      const Index output = at / width, word = at % width / word_size;
+      const Index tile = word % planes * (tiled.shape[0] / height) + output / height;
+      const Index place = (tile * depth + word / planes) * height + output % height;
+      store(rows, at, load(tiled, place * word_size + at % word_size));
+    }
+    return rows;
+  };
+  return {plain(tiles.codes, kernel::TiledMatmul::planes, 4), plain(tiles.scales, 1, 1), plain(tiles.offsets, 1, 1),
+          tiles.bits, tiles.group};
+}
+
+inline void execute(const kernel::TiledMatmul& work) {
+  for (const auto& [out, addend, tiles] : work.products) {
+    const Array product = host_array(DType::f64, out.shape);
+    execute(kernel::QuantizedMatmul{product, work.x, untiled(tiles, out.shape[1])});
+    for (Index at = 0; at < out.size(); ++at) store(out, at, load(product, at) + (addend ? load(addend, at) : 0));
+  }
+}
+
 inline void execute(const kernel::QuantizedMatmulBackward& work) {
   const Index inputs = work.weights.inputs();
   const Index outputs = work.weights.outputs();

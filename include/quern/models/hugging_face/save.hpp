@@ -174,7 +174,7 @@ template <Backend B>
 std::function<QuantizedMatrix<B>(const WeightMatrix<B>&)> codes_as_they_are(const Decoder<B>& model) {
   const bool has_codes = std::ranges::any_of(model.matrices(), [](const auto& matrix) { return !matrix.parameter(); });
   if (!has_codes || model.has_adapter() || (model.source() != nullptr && model.source()->is_gguf)) return {};
-  return [](const WeightMatrix<B>& matrix) { return matrix.quantized(); };
+  return MatrixAccess<B>::in_groups;
 }
 
 }  // namespace detail

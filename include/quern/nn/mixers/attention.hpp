@@ -129,9 +129,10 @@ class SelfAttention : public detail::Mixer<B> {
   Heads heads_of(const Tensor<B>& x, const SequenceLayout<B>& layout) const {
     const Op<B> op(x.backend());
     const Index query_width = spec_.heads * spec_.head_size, key_width = spec_.kv_heads * spec_.head_size;
-    const Tensor<B> fused = spec_.fused_name.empty() ? Tensor<B>() : inputs_[0](x);
+    detail::Projections<B> projections(inputs_, x);
+    const Tensor<B> fused = spec_.fused_name.empty() ? Tensor<B>() : projections.take(0);
     const auto project = [&](std::size_t input, Index first, Index width) {
-      return fused ? op.slice(fused, -1, first, width) : inputs_[input](x);
+      return fused ? op.slice(fused, -1, first, width) : projections.take(input);
     };
     const RopeAngles<B>& query_angles = layout.query_angles.cos ? layout.query_angles : layout.angles;
     Heads heads{.queries = project(0, 0, query_width)};

@@ -127,5 +127,38 @@ void fallback(const Op<B>& op, const UpdateCache& work) {
                 op.select(is_new, op.take_along_axis(update, source, 1), detail::tensor_of(op, work.cache)));
 }
 
+template <Backend B>
+void fallback(const Op<B>& op, const PagedAttention& work) {
+  if (work.attention.out.size() == 0) return;
+  Attention plain = work.attention;
+  const Tensor<B> pages = op.reshape(detail::tensor_of(op, work.pages), {work.pages.size(), 1, 1, 1});
+  for (Array* array : {&plain.keys, &plain.values}) {
+    const Shape rings = array->shape.with(0, work.pages.shape[0]).with(1, work.pages.shape[1] * array->shape[1]);
+    *array =
+        op.input(PagedAttention::name, op.reshape(op.take_along_axis(detail::tensor_of(op, *array), pages, 0), rings));
+  }
+  op.run(plain);
+}
+
+/// Each row of the pool is a ring of one token, and each new token a sequence. Padding has a length of 0.
+template <Backend B>
+void fallback(const Op<B>& op, const UpdatePages& work) {
+  if (work.update.size() == 0) return;
+  const Index batch = work.update.shape[0], rows = work.update.shape[1], page_tokens = work.pool.shape[1];
+  const Tensor<B> positions =
+      op.reshape(detail::tensor_of(op, work.lengths), {batch, 1}) - rows + op.iota({1, rows}, 1);
+  const Tensor<B> in_ring = op.remainder(op.maximum(positions, 0), work.pages.shape[1] * page_tokens);
+  const Tensor<B> pool_rows =
+      op.reshape(detail::tensor_of(op, work.pages), work.pages.shape.inserting(-1, 1)) * page_tokens +
+      op.iota({1, 1, page_tokens}, 2);
+  const Tensor<B> is_real = op.greater_equal(positions, 0);
+  const Tensor<B> places = op.select(is_real, op.take_along_axis(op.reshape(pool_rows, {batch, -1}), in_ring, 1), -1);
+  const auto by_token = [](const Array& array) {
+    return Array{array.buffer, array.dtype, array.shape.with(0, array.shape[0] * array.shape[1]).with(1, 1)};
+  };
+  const auto list = [&](const Tensor<B>& x) { return op.input(UpdatePages::name, op.reshape(x, {batch * rows})); };
+  op.run(UpdateCache{by_token(work.pool), by_token(work.update), list(op.cast(is_real, DType::i32)), list(places)});
+}
+
 }  // namespace kernel
 }  // namespace quern

@@ -38,6 +38,30 @@ Tensor<B> expand_weights(const Op<B>& op, const kernel::QuantizedWeights& weight
   return op.reshape(std::move(values), {count, weights.inputs()});
 }
 
+/// Puts codes [rows, bytes], or scales or offsets [rows, groups], into TiledMatmul's order or back.
+template <Backend B>
+Tensor<B> reordered_tiles(const Op<B>& op, const Tensor<B>& array, bool to_tiles) {
+  if (!array) return {};
+  constexpr Index height = kernel::TiledMatmul::height;
+  const bool is_codes = array.dtype() == DType::u8;
+  const Index planes = is_codes ? kernel::TiledMatmul::planes : 1, word = is_codes ? 4 : 1;
+  const Index tiles = array.shape()[0] / height, depth = array.shape()[1] / word / planes;
+  return op.reshape(to_tiles ? op.transpose(op.reshape(array, {tiles, height, depth, planes, word}), {3, 0, 2, 1, 4})
+                             : op.transpose(op.reshape(array, {planes, tiles, depth, height, word}), {1, 3, 2, 0, 4}),
+                    array.shape());
+}
+
+/// The first `outputs` rows of tiled weights, in the plain order.
+template <Backend B>
+kernel::QuantizedWeights untiled(const Op<B>& op, const kernel::QuantizedWeights& tiles, Index outputs) {
+  const auto plain = [&](const Array& array) {
+    if (!array) return Array();
+    const Tensor<B> padded = reordered_tiles(op, tensor_of(op, array), false);
+    return op.input("untiled", outputs == array.shape[0] ? padded : op.slice(padded, 0, 0, outputs));
+  };
+  return {plain(tiles.codes), plain(tiles.scales), plain(tiles.offsets), tiles.bits, tiles.group};
+}
+
 }  // namespace quern::detail
 
 namespace quern::kernel {
@@ -52,6 +76,17 @@ void fallback(const Op<B>& op, const QuantizedMatmul& work) {
   });
   if (work.bias) out = op.add(std::move(out), detail::widened(op, work.bias));
   detail::store(op, work.out, out);
+}
+
+template <Backend B>
+void fallback(const Op<B>& op, const TiledMatmul& work) {
+  const Tensor<B> x = detail::widened(op, work.x);
+  for (const auto& [out, addend, tiles] : work.products) {
+    Tensor<B> y = op.empty(out.shape, x.dtype());
+    op.run(QuantizedMatmul{op.input(TiledMatmul::name, y), op.input(TiledMatmul::name, x),
+                           detail::untiled(op, tiles, out.shape[1])});
+    detail::store(op, out, addend ? op.add(std::move(y), detail::widened(op, addend)) : y);
+  }
 }
 
 template <Backend B>

@@ -150,10 +150,25 @@ struct AttentionBackward {
 
 /// Stores row t of `update` [batch, rows, heads, size], whose position is lengths[b] - rows + t, in its row of the ring
 /// `cache` [rings, capacity, heads, size], as the cache's float type. Rows at negative positions are left out.
-/// Sequence b uses ring b, or slots[b] if the optional i32 `slots` [batch], which are distinct, are given.
+/// Sequence b uses ring b, or slots[b] if the optional i32 `slots` [batch], which are distinct, are given. A sequence
+/// of length 0 may have the slot -1.
 struct UpdateCache {
   static constexpr std::string_view name = "update_cache";
   Array cache{}, update{}, lengths{}, slots{};
+};
+
+/// A cached Attention without slots, whose keys and values are pools [pages, tokens of a page, kv_heads, size]. The
+/// ring of sequence b is the pages that row b of the i32 `pages` [batch, width] lists, one after another.
+struct PagedAttention {
+  static constexpr std::string_view name = "paged_attention";
+  Attention attention{};
+  Array pages{};
+};
+
+/// UpdateCache for such rings. No two of the new tokens may land on one row of the pool.
+struct UpdatePages {
+  static constexpr std::string_view name = "update_pages";
+  Array pool{}, update{}, lengths{}, pages{};
 };
 
 /// The summed cross-entropy, a wide scalar, of the logits x [rows, width] times weight [vocab, width] transposed,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "quern/io/gguf_blocks.hpp"
 #include "quern/tensor/array.hpp"
@@ -38,6 +39,28 @@ struct QuantizedMatmulBackward {
   static constexpr std::string_view name = "quantized_matmul_backward";
   Array x_gradient{}, gradient{};
   QuantizedWeights weights{};
+};
+
+/// Products of one x [rows, inputs] with up to four matrices of one format, whose weights lie in the order that a
+/// processor reads them. A backend may round x as in QuantizedMatmul, with two freedoms that let it add products in 16
+/// bits: a run is 64 inputs for 4-bit groups of 64 or more, and the sum of inputs i and i ^ (8 / bits) may count among
+/// its magnitudes.
+struct TiledMatmul {
+  static constexpr std::string_view name = "tiled_matmul";
+  static constexpr Index height = 16, planes = 4;
+  static constexpr std::size_t most_products = 4;
+
+  /// out [rows, outputs] = x times the weights transposed, plus the optional addend, which may be `out`.
+  struct Product {
+    Array out{}, addend{};
+    /// The arrays have the shapes of a matrix whose outputs are padded to whole tiles of `height`, in another order.
+    /// Scales and offsets are [tiles, groups, height]. Codes are words of 4 bytes [planes, tiles, words / planes,
+    /// height], with word w of a row in plane w % planes.
+    QuantizedWeights tiles{};
+  };
+
+  Array x{};
+  std::vector<Product> products{};
 };
 
 /// A matrix [outputs, inputs] in one of GGUF's quantized types. docs/gguf.md says what their bytes mean.

@@ -106,7 +106,7 @@ struct WeightErrors {
 };
 
 template <OneOf<kernel::QuantizedMatmul, kernel::BlockMatmul> K>
-Values product_bounds(const K& work) {
+Values product_bounds(const K& work, Index run_length = 32, Index partner = 0) {
   const Index rows = work.x.shape[0];
   const Index inputs = work.x.shape[1];
   const Index outputs = work.out.shape[1];
@@ -116,8 +116,11 @@ Values product_bounds(const K& work) {
   if (!work.int8_activations) return bounds;
 
   Values half_steps(x.size());
-  for (Index run = 0; run < rows * inputs; run += 32) {
-    std::fill_n(&half_steps[run], 32, *std::max_element(&x[run], &x[run] + 32) / 254);
+  for (Index run = 0; run < rows * inputs; run += run_length) {
+    double largest = *std::max_element(&x[run], &x[run] + run_length);
+    for (Index at = run; partner > 0 && at < run + run_length; ++at)
+      largest = std::max(largest, std::abs(load(work.x, at) + load(work.x, at ^ partner)));
+    std::fill_n(&half_steps[run], run_length, largest / 254);
   }
   const Values rounding = reference::multiply(half_steps, false, weights.magnitudes, true, rows, outputs, inputs);
   for (Index at = 0; at < rows * outputs; ++at) bounds[at] += rounding[at];
@@ -129,6 +132,18 @@ inline Bounds error_bounds(const kernel::QuantizedMatmul& work, const kernel::Qu
   const Values bias = magnitudes(work.bias, static_cast<double>(work.x.shape[1] + 1) * wide_roundoff(work.x));
   for (Index at = 0; work.bias && at < work.out.size(); ++at) bounds[at] += bias[at % work.out.shape[1]];
   return {bounds};
+}
+
+inline Bounds error_bounds(const kernel::TiledMatmul& work, const kernel::TiledMatmul& /*exact*/) {
+  Bounds all;
+  for (const auto& [out, addend, tiles] : work.products) {
+    const kernel::QuantizedMatmul plain{out, work.x, reference::untiled(tiles, out.shape[1]), {}, true};
+    Values& bounds =
+        all.emplace_back(product_bounds(plain, tiles.bits == 4 && tiles.group >= 64 ? 64 : 32, 8 / tiles.bits));
+    const Values added = magnitudes(addend, wide_roundoff(work.x));
+    for (Index at = 0; addend && at < out.size(); ++at) bounds[at] += added[at];
+  }
+  return all;
 }
 
 inline Bounds error_bounds(const kernel::BlockMatmul& work, const kernel::BlockMatmul& /*exact*/) {

@@ -184,6 +184,10 @@ inline Bounds error_bounds(const kernel::Attention& work, const kernel::Attentio
   return {out, sums};
 }
 
+inline Bounds error_bounds(const kernel::PagedAttention& work, const kernel::PagedAttention& exact) {
+  return error_bounds(reference::over_rings(work), exact.attention);
+}
+
 /// A score's gradient is weight (pull - mean pull). The mean may be taken from the stored output, so it has the forward
 /// pass's error and that output's rounding; the weight has its own. A key sums over every row of every head.
 inline Bounds error_bounds(const kernel::AttentionBackward& work, const kernel::AttentionBackward& /*exact*/) {

@@ -46,16 +46,7 @@ inline constexpr double log_roundoffs = 6;
 inline constexpr double rsqrt_roundoffs = 4;
 inline constexpr double sigmoid_roundoffs = exp_roundoffs + 2;  // an addition and a division
 
-/// An array of zeros for Reference's kernels.
-inline Array host_array(DType dtype, const Shape& shape) {
-  struct OwnedBuffer : HostBuffer {
-    explicit OwnedBuffer(Index bytes) : HostBuffer(nullptr), words(bytes / 8 + 1) {
-      data = reinterpret_cast<std::byte*>(words.data());
-    }
-    Values words;
-  };
-  return {std::make_shared<OwnedBuffer>(bytes_of(dtype, shape.size())), dtype, shape};
-}
+using reference::host_array;
 
 inline Array host_array(DType dtype, const Shape& shape, const Values& values) {
   Array array = host_array(dtype, shape);

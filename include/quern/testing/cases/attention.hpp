@@ -1,6 +1,7 @@
 // Cases for attention over whole sequences and over ring caches. Its blocks are 64 rows.
 #pragma once
 
+#include "quern/tensor/ops/pages.hpp"
 #include "quern/testing/cases/table.hpp"
 
 namespace quern::detail::conformance {
@@ -92,6 +93,29 @@ struct AttentionCase {
                      });
 }
 
+/// The rings lie in a pool, from its last page to its second.
+[[gnu::cold]] inline void add_paged(Table& table, const AttentionCase& spec, Index page_tokens, DType cache_dtype) {
+  const Index batch = spec.queries[0], width = ceil_div(spec.capacity, page_tokens), count = batch * width;
+  const Index token_size = spec.kv_heads * spec.queries[3];
+  const CaseInput pool{{count + 1, page_tokens, spec.kv_heads, spec.queries[3]},
+                       cache_dtype,
+                       [=, lengths = spec.lengths](Random& random, Index at) {
+                         const Index listed_at = count - at / token_size / page_tokens;
+                         const Index row = listed_at % width * page_tokens + at / token_size % page_tokens;
+                         return listed_at < count && row < lengths[listed_at / width] ? random.normal() : nan;
+                       }};
+  const CaseInput pages{{batch, width}, i32, [count](Random&, Index at) { return static_cast<double>(count - at); }};
+  const CaseInput update = spec.padded(spec.queries.with(2, spec.kv_heads), f32, true);
+  table.add_changing(spec.is_small() && cache_dtype == f32, "update_pages and paged " + spec.name(),
+                     {spec.padded(spec.queries, f32, true), pool, pool, pages, update, update},
+                     [spec](const AnyOp& op, Tensors& x) {
+                       const AnyTensor lengths = op.sequence_lengths(spec.lengths).tensor();
+                       update_pages(op, x[1], x[4], lengths, x[3]);
+                       update_pages(op, x[2], x[5], lengths, x[3]);
+                       return paged_attention(op, x[0], x[1], x[2], lengths, x[3], spec.window, spec.scale);
+                     });
+}
+
 [[gnu::cold]] inline void add_attention_cases(Table& table) {
   const std::vector<AttentionCase> whole{{{2, 7, 2, 8}, 2},
                                          {{1, 1, 1, 1}},
@@ -148,6 +172,9 @@ struct AttentionCase {
   for (const AttentionCase& spec : cached) {
     for (const DType cache_dtype : {f32, f16, bf16}) add_cached(table, spec, f32, cache_dtype);
     add_cached(table, spec, bf16, bf16);
+    if (!spec.slots.empty() || spec.document > 0) continue;
+    add_paged(table, spec, 3, f32);
+    add_paged(table, spec, 32, f16);
   }
 }
 

@@ -1,6 +1,7 @@
 // Cases for the matrix products, plain and quantized.
 #pragma once
 
+#include "quern/tensor/ops/tiled.hpp"
 #include "quern/testing/cases/table.hpp"
 
 namespace quern::detail::conformance {
@@ -110,6 +111,46 @@ struct QuantizedCase {
             });
 }
 
+/// Two matrices in one pass, the first with an addend, and some of the second's rows.
+[[gnu::cold]] inline void add_tiled_case(Table& table, const QuantizedCase& spec) {
+  const auto [rows, outputs, depth, quick] = spec.size;
+  const Index inputs = round_up(depth, spec.group), both = outputs + 5;
+  Inputs operands{normal({rows, inputs}, spec.dtype), any_bits({both, inputs * spec.bits / 8}, u8),
+                  normal({both, inputs / spec.group}, spec.scale_dtype, std::ldexp(1, 1 - spec.bits)),
+                  normal({rows, outputs}, spec.dtype), normal({both, inputs / spec.group}, spec.scale_dtype)};
+  operands[2].keeps_type = operands[4].keeps_type = true;
+  table.add(quick, message("tiled_matmul ", spec.bits, " bits in groups of ", spec.group, when(spec.affine, " affine")),
+            operands, [spec](const AnyOp& op, Tensors& x) {
+              const auto part = [&](Index first, Index count) {
+                const auto of = [&](const AnyTensor& whole) { return op.slice(whole, 0, first, count); };
+                return TiledMatrix<AnyBackend>(
+                    op, {of(x[1]), of(x[2]), spec.affine ? of(x[4]) : AnyTensor(), spec.bits, spec.group});
+              };
+              const TiledMatrix<AnyBackend> first = part(0, spec.size.columns), second = part(spec.size.columns, 5);
+              expect_same(op, "tiled weights give their rows back", second.rows(op.iota({5}, 0)).codes,
+                          op.slice(x[1], 0, spec.size.columns, 5));
+              return op.concat(TiledMatrix<AnyBackend>::multiply_all(std::array{&first, &second}, x[0], x[3]), 1);
+            });
+}
+
+[[gnu::cold]] inline void add_tiled_cases(Table& table, int bits, Index group, bool affine) {
+  const bool quick = group == 64;
+  for (const ProductSize& size : std::initializer_list<ProductSize>{
+           {1, 33, 128, quick}, {7, 16, 192, quick && affine}, {2, 1, 32}, {14, 96, 1056}, {261, 19, 64}, {0, 5, 64}})
+    add_tiled_case(table, {size, bits, group, affine});
+  add_tiled_case(table, {{3, 33, 256}, bits, group, affine, bf16, f16});
+  add_tiled_case(table, {{9, 33, 256}, bits, group, affine, f16, bf16});
+  add_tiled_case(table, {{3, 8, 256}, bits, group, affine});
+  table.cases.back().name += " with one NaN";
+  table.cases.back().inputs[0].element = [](Random& random, Index at) { return at == 37 ? nan : random.normal(); };
+  add_tiled_case(table, {{2, 16, 128, quick}, bits, group, affine});
+  table.cases.back().name += " with the largest sums";
+  table.cases.back().inputs[0].element = [](Random&, Index at) {
+    return at < 128 ? 1.0 : at % 4 % 3 == 0 ? -63.5 : -63.501;
+  };
+  table.cases.back().inputs[1].element = [](Random&, Index) { return 255.0; };
+}
+
 [[gnu::cold]] inline void add_quantized_cases(Table& table, int bits, Index group, bool affine) {
   static constexpr std::array<ProductSize, 12> sizes{{{1, 33, 96, true},
                                                       {2, 4, 128, true},
@@ -139,6 +180,8 @@ struct QuantizedCase {
     table.cases.back().name += " with one NaN";
     table.cases.back().inputs[0].element = [](Random& random, Index at) { return at == 37 ? nan : random.normal(); };
   }
+
+  add_tiled_cases(table, bits, group, affine);
 
   const QuantizationFormat options{bits, group, affine ? QuantizationScheme::affine : QuantizationScheme::symmetric};
   table.add(group == 32, message("quantize_weights and dequantize_weights ", bits, " bits", when(affine, " affine")),

@@ -117,6 +117,11 @@ inline void execute(Context& context, const kernel::Transpose& work) {
   const auto& [out, x, axes] = work;
   if (out.size() == 0) return;
   const int rank = x.shape.rank();
+  if (rank > 1 && axes[rank - 1] == rank - 1 && x.shape[-1] > 1 && bits_of(x.dtype) * x.shape[-1] == 32) {
+    // Short rows that stay whole move as single words.
+    const auto as_words = [](const Array& array) { return Array{array.buffer, DType::u32, array.shape.with(-1, 1)}; };
+    return execute(context, kernel::Transpose{as_words(out), as_words(x), axes});
+  }
   const Strides dense = strides_of(x.shape, rank);
   Strides strides{};
   for (int axis = 0; axis < rank; ++axis) strides[axis] = dense[axes[axis]];

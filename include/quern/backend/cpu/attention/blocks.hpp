@@ -22,20 +22,22 @@ inline constexpr Index key_block = 16 * tile_rows;
 
 /// The sizes and the mask of one Attention.
 struct AttentionLayout {
-  explicit AttentionLayout(const kernel::Attention& work)
+  /// `page_table` is that of a PagedAttention.
+  explicit AttentionLayout(const kernel::Attention& work, const Array& page_table = {})
       : mask(work.mask),
         batch(work.queries.shape[0]),
         rows(work.queries.shape[1]),
         heads(work.queries.shape[2]),
         size(work.queries.shape[3]),
-        capacity(work.keys.shape[1]),
+        pages(host_data<std::int32_t>(page_table)),
+        page_tokens(work.keys.shape[1]),
+        ring_pages(page_table ? page_table.shape[1] : 1),
         kv_heads(work.keys.shape[2]),
         group(heads / kv_heads),
         padded_size(round_up(size, line_floats) | line_floats),
         scale(static_cast<float>(work.scale)) {}
 
   Index length(Index sequence) const { return mask.lengths ? host_data<std::int32_t>(mask.lengths)[sequence] : rows; }
-  Index ring(Index sequence) const { return mask.slots ? host_data<std::int32_t>(mask.slots)[sequence] : sequence; }
   Index first_position(Index sequence) const { return mask.cached ? length(sequence) - rows : 0; }
 
   /// Those of the rows that are not padding.
@@ -56,13 +58,22 @@ struct AttentionLayout {
   Index query_at(Index sequence, Index row, Index head) const {
     return ((sequence * rows + row) * heads + head) * size;
   }
-  Index key_at(Index sequence, Index position, Index head) const {
-    return ((ring(sequence) * capacity + position % capacity) * kv_heads + head / group) * size;
+  /// A plain ring is a single page.
+  Index page_of(Index sequence, Index position) const {
+    if (pages != nullptr) return pages[sequence * ring_pages + position / page_tokens % ring_pages];
+    return mask.slots ? host_data<std::int32_t>(mask.slots)[sequence] : sequence;
   }
+  Index key_at(Index sequence, Index position, Index head) const {
+    return ((page_of(sequence, position) * page_tokens + position % page_tokens) * kv_heads + head / group) * size;
+  }
+  /// How many keys from a position lie one after another.
+  Index left_in_page(Index position) const { return page_tokens - position % page_tokens; }
   Index sum_at(Index sequence, Index row, Index head) const { return (sequence * heads + head) * rows + row; }
 
   const kernel::AttentionMask& mask;
-  Index batch, rows, heads, size, capacity, kv_heads, group;
+  Index batch, rows, heads, size;
+  const std::int32_t* pages;
+  Index page_tokens, ring_pages, kv_heads, group;
   Index padded_size;  ///< an odd number of lines, so that rows spread over the sets of the cache
   float scale;
 };
@@ -104,16 +115,18 @@ inline void gather_keys(const AttentionLayout& layout, const Array& array, Index
                         float* rows) {
   const Index size = layout.size, whole = size / lanes * lanes, stride = layout.kv_heads * size;
   with_stored_float(array.dtype, [&]<StoredFloat T>(T) {
-    const T* ring = host_data<T>(array) + layout.key_at(sequence, 0, head);
-    Index slot = keys.first % layout.capacity;
-    for (Index k = 0; k < keys.size(); ++k, rows += layout.padded_size) {
-      const T* source = ring + slot * stride;
-      if (slot + 2 * rows_ahead < layout.capacity)
-        prefetch_bytes(source + 2 * rows_ahead * stride, size * Index{sizeof(T)});
-      for (Index at = 0; at < whole; at += lanes) load_widened(source + at).store_aligned(rows + at);
-      for (Index at = whole; at < round_up(size, lanes); ++at)
-        rows[at] = at < size ? static_cast<float>(source[at]) : 0;
-      if (++slot == layout.capacity) slot = 0;
+    for (Index key = keys.first; key < keys.last;) {
+      const T* source = host_data<T>(array) + layout.key_at(sequence, key, head);
+      const Index left = layout.left_in_page(key), last = std::min(key + left, keys.last);
+      const T* next_page = host_data<T>(array) + layout.key_at(sequence, key + left, head);
+      for (Index ahead = 2 * rows_ahead - left; key < last;
+           ++key, ++ahead, source += stride, rows += layout.padded_size) {
+        prefetch_bytes(ahead < 0 ? source + 2 * rows_ahead * stride : next_page + ahead * stride,
+                       size * Index{sizeof(T)});
+        for (Index at = 0; at < whole; at += lanes) load_widened(source + at).store_aligned(rows + at);
+        for (Index at = whole; at < round_up(size, lanes); ++at)
+          rows[at] = at < size ? static_cast<float>(source[at]) : 0;
+      }
     }
   });
 }

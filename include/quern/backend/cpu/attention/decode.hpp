@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -47,13 +48,14 @@ template <int Rows, StoredFloat T>
 
 class AttentionDecode {
  public:
-  AttentionDecode(const kernel::Attention& work, const float* queries, float* out)
+  AttentionDecode(const kernel::Attention& work, const Array& pages, const float* queries, float* out)
       : work_(work),
-        layout_(work),
+        layout_(work, pages),
         queries_(queries),
         out_(out),
         padded_(round_up(layout_.size, head_strip)),
-        block_(std::clamp<Index>(block_bytes / bytes_of(work.keys.dtype, row_stride()) / 4 * 4, 8, longest_block)) {}
+        block_(static_cast<Index>(std::bit_floor(
+            std::clamp<std::size_t>(block_bytes / bytes_of(work.keys.dtype, row_stride()), 8, longest_block)))) {}
 
   void run(Context& context) const {
     std::vector<Span> spans;
@@ -63,7 +65,7 @@ class AttentionDecode {
       const Range seen = seen_by(token);
       const Index parts = spans_of(seen.size());
       for (Index part = 0; part < parts; ++part) {
-        const Range keys = part_of(seen.size(), 4, parts, part);
+        const Range keys = part_of(seen.size(), seen.size() < 256 ? 4 : longest_block, parts, part);
         spans.push_back({token, {seen.first + keys.first, seen.first + keys.last}});
         longest = std::max(longest, keys.size());
       }
@@ -147,12 +149,12 @@ class AttentionDecode {
   /// each few heads that share it. Rows of an awkward size are padded in `widened`.
   template <std::invocable<std::integral_constant<int, 1>, Index, Index, StreamedRows<float>> Visit>
   void stream(const Array& array, const Span& span, float* widened, const Visit& visit) const {
-    const Index ring_start = layout_.key_at(span.token / layout_.rows, 0, 0);
-    for (Index key = span.keys.first, row = key % layout_.capacity; key < span.keys.last;) {
-      const Index count = std::min({block_, span.keys.last - key, layout_.capacity - row});
-      const Index ahead = std::min(block_, span.keys.last - key - count) * row_stride();
+    const Index sequence = span.token / layout_.rows;
+    for (Index key = span.keys.first, start = layout_.key_at(sequence, key, 0); key < span.keys.last;) {
+      const Index count = std::min({block_, span.keys.last - key, layout_.left_in_page(key)});
+      const Index ahead = key + count < span.keys.last ? layout_.key_at(sequence, key + count, 0) - start : 0;
       for (Index kv_head = 0; kv_head < layout_.kv_heads; ++kv_head) {
-        const Index place = ring_start + row * row_stride() + kv_head * layout_.size;
+        const Index place = start + kv_head * layout_.size;
         const auto visit_group = [&](const auto& rows) {
           for_each_shared_rows(layout_.group, [&](Index first, auto shared) {
             visit(shared, kv_head * layout_.group + first, key - span.keys.first, rows);
@@ -169,7 +171,7 @@ class AttentionDecode {
         visit_group(StreamedRows<float>{widened, padded_, count, 0});
       }
       key += count;
-      row = row + count == layout_.capacity ? 0 : row + count;
+      start += ahead;
     }
   }
 

@@ -11,8 +11,8 @@ namespace QUERN_CPU_NAMESPACE {
 
 class AttentionForward {
  public:
-  AttentionForward(const kernel::Attention& work, const float* queries, float* out)
-      : work_(work), layout_(work), queries_(queries), out_(out), sums_(host_data<float>(work.log_sum_exp)) {}
+  AttentionForward(const kernel::Attention& work, const Array& pages, const float* queries, float* out)
+      : work_(work), layout_(work, pages), queries_(queries), out_(out), sums_(host_data<float>(work.log_sum_exp)) {}
 
   const AttentionLayout& layout() const { return layout_; }
 
@@ -130,14 +130,16 @@ class AttentionForward {
   float* sums_;
 };
 
-inline void execute(Context& context, const kernel::Attention& work) {
+inline void attend(Context& context, const kernel::Attention& work, const Array& pages) {
   if (work.out.size() == 0) return;
   const WideInput queries(context, work.queries);
   const WideOutput out(context, work.out);
-  const AttentionForward attention(work, queries.data(), out.data());
+  const AttentionForward attention(work, pages, queries.data(), out.data());
   const AttentionLayout& layout = attention.layout();
-  if (layout.rows <= lanes / 4) {
-    AttentionDecode(work, queries.data(), out.data()).run(context);
+  // Guessed tokens are checked a few at a time, and must get the bits that they would one by one.
+  constexpr Index most_decoded_rows = 8;
+  if (layout.rows <= (work.mask.cached ? most_decoded_rows : lanes / 4)) {
+    AttentionDecode(work, pages, queries.data(), out.data()).run(context);
   } else {
     // A longer block of queries gathers its keys less often, and a shorter one spreads better over many threads.
     const Index heads = layout.batch * layout.heads;
@@ -156,19 +158,39 @@ inline void execute(Context& context, const kernel::Attention& work) {
   out.finish();
 }
 
-inline void execute(Context& context, const kernel::UpdateCache& work) {
+inline void execute(Context& context, const kernel::Attention& work) { attend(context, work, {}); }
+inline void execute(Context& context, const kernel::PagedAttention& work) {
+  attend(context, work.attention, work.pages);
+}
+
+/// Stores each real token of `work.update` in the page of the cache that page_of(sequence, position) gives.
+template <std::invocable<Index, Index> PageOf>
+void store_tokens(Context& context, const kernel::UpdateCache& work, const PageOf& page_of) {
   const WideInput update(context, work.update);
   const Index rows = work.update.shape[1];
-  const Index capacity = work.cache.shape[1];
+  const Index page_tokens = work.cache.shape[1];
   const Index width = work.cache.shape.product(2, 4);
   for_each_range(context, work.update.shape[0] * rows, items_per_task(width), [&](Index first, Index last, int) {
     for (Index token = first; token < last; ++token) {
       const Index sequence = token / rows;
       const Index position = host_data<std::int32_t>(work.lengths)[sequence] - rows + token % rows;
       if (position < 0) continue;
-      const Index ring = work.slots ? host_data<std::int32_t>(work.slots)[sequence] : sequence;
-      store_floats(work.cache, (ring * capacity + position % capacity) * width, width, update.data() + token * width);
+      const Index row = page_of(sequence, position) * page_tokens + position % page_tokens;
+      store_floats(work.cache, row * width, width, update.data() + token * width);
     }
+  });
+}
+
+inline void execute(Context& context, const kernel::UpdateCache& work) {
+  store_tokens(context, work, [&](Index sequence, Index /*position*/) -> Index {
+    return work.slots ? host_data<std::int32_t>(work.slots)[sequence] : sequence;
+  });
+}
+
+inline void execute(Context& context, const kernel::UpdatePages& work) {
+  const Index width = work.pages.shape[1];
+  store_tokens(context, {work.pool, work.update, work.lengths}, [&](Index sequence, Index position) -> Index {
+    return host_data<std::int32_t>(work.pages)[sequence * width + position / work.pool.shape[1] % width];
   });
 }
 

@@ -23,7 +23,7 @@ struct RoundedRow {
     const RoundedRow row{reinterpret_cast<std::int8_t*>(space), space + inputs / 4, space + inputs / 4 + inputs / 16};
     for (Index first = 0; first < inputs; first += quantized::run_length) {
       quantized::RoundedRun run;
-      quantized::round_run<8>(x + first, 0, run);
+      quantized::round_run<8>(x + first, quantized::largest_of<8>(x + first), 0, run);
       std::memcpy(row.levels + first, run.levels, sizeof run.levels);
       for (Index at = 0; at < quantized::run_length; at += group) {
         row.steps[(first + at) / group] = run.step;

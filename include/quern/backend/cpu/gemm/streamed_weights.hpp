@@ -16,7 +16,8 @@ static_assert(2 * most_packed <= packing_floats, "a slice is rounded up");
 
 /// Fewer rows would leave most lanes idle, and more repay the packing.
 inline bool suits_streamed_weights(Index rows, Index outputs, Index depth) {
-  return rows > lanes / 2 && rows <= 160 && outputs >= 2 * rows && depth >= 256;
+  // Up to 8 rows get the bits that each would alone, which speculative decoding relies on.
+  return rows > 8 && rows <= 160 && outputs >= 2 * rows && depth >= 256;
 }
 
 /// Rows of the matrix to fetch while a tile computes: `lines` cache lines with every `line_floats` steps.

@@ -74,6 +74,10 @@ concept CodeWidth = Bits == 8 || Bits == 4;
 // ByteDot<Bits> sums, in each lane, four products of a code and an input in [-127, 127], for up to eight calls of
 // `add`. Instruction sets differ in which operand may be signed, so what it multiplies is the code less `code_bias`,
 // and codes go through `prepare` first. It starts from a sum that takes the code of zero off, masked by `start_bits`.
+// TileDot<Bits> is the same for up to sixteen calls, from a sum of 0, and may need the inputs rounded to suit it.
+
+template <class Dot>
+concept DotOfBytes = requires(Dot dot, Ints bytes) { dot.add(bytes, bytes); };
 
 #if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
 
@@ -93,6 +97,10 @@ struct ByteDot {
 
   Ints sums;
 };
+
+template <int Bits>
+  requires CodeWidth<Bits>
+using TileDot = ByteDot<Bits>;
 
 #elif defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
 
@@ -136,6 +144,27 @@ struct ByteDot {
   Ints sums;
 };
 
+/// For inputs whose pairs sum to at most 128 in magnitude. Then 255 * 128 fits with no help from the signs, and at 4
+/// bits so do sixteen steps, as 16 * 15 * 128.
+template <int Bits>
+  requires CodeWidth<Bits>
+struct TileDot {
+  static constexpr int code_bias = 0;
+  static constexpr int start_bits = -1;
+  static constexpr bool needs_small_pairs = true;
+  static Ints prepare(Ints codes) { return codes; }
+  void add(Ints codes, Ints inputs) {
+    const Ints pairs = multiply_pairs(codes, inputs);
+    const auto shorts = xsimd::bitwise_cast<std::int16_t>(sums) + xsimd::bitwise_cast<std::int16_t>(pairs);
+    auto kept = (Bits == 8 ? sums + add_pairs(pairs) : xsimd::bitwise_cast<std::int32_t>(shorts)).data;
+    asm("" : "+v"(kept));
+    sums = kept;
+  }
+  Ints total() const { return Bits == 8 ? sums : add_pairs(sums); }
+
+  Ints sums;
+};
+
 #elif defined(__aarch64__)
 
 template <int Bits>
@@ -158,6 +187,10 @@ struct ByteDot {
 
   Ints sums;
 };
+
+template <int Bits>
+  requires CodeWidth<Bits>
+using TileDot = ByteDot<Bits>;
 
 #else
 
@@ -182,13 +215,17 @@ struct ByteDot {
   Ints sums;
 };
 
+template <int Bits>
+  requires CodeWidth<Bits>
+using TileDot = ByteDot<Bits>;
+
 #endif
 
 /// A vector of packed codes, ready for ByteDot. At 4 bits, part 0 is the even codes and part 1 the odd ones.
-template <int Bits>
+template <int Bits, DotOfBytes Dot = ByteDot<Bits>>
   requires CodeWidth<Bits>
 Ints unpack_codes(Ints packed, int part) {
-  return ByteDot<Bits>::prepare(Bits == 8 ? packed : (part == 0 ? packed : packed >> 4) & 0x0F0F0F0F);
+  return Dot::prepare(Bits == 8 ? packed : (part == 0 ? packed : packed >> 4) & 0x0F0F0F0F);
 }
 
 }  // namespace QUERN_CPU_NAMESPACE::quantized

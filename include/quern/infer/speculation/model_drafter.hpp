@@ -1,0 +1,89 @@
+// Guesses from a smaller model: its likeliest ids.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "quern/infer/readers.hpp"
+#include "quern/infer/sampling.hpp"
+#include "quern/infer/speculation/drafter.hpp"
+
+namespace quern::detail {
+
+/// Reading a long prompt may cost more than the guesses save. So it reads only as much of the text's end as there is
+/// time for, and the whole text once the guesses have paid for that.
+class ModelDrafter final : public Drafter {
+ public:
+  ModelDrafter(std::unique_ptr<Reader> reader, Index vocab, Index context, Index chunk)
+      : reader_(std::move(reader)), logits_(vocab), context_(context), chunk_(chunk) {
+    require(reader_->checks_guesses(), "generate: the `draft` model has recurrent layers, which cannot undo a guess");
+  }
+
+  std::array<double, confidence_levels> usual_rates() const override {
+    return {0.15, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.92};
+  }
+  double seconds_per_guess() const override { return guess_seconds_; }
+
+  bool begin(std::span<const TokenId> text, double spare_seconds) override {
+    if (spare_seconds <= 0) return false;
+    const Index size = std::ssize(text);
+    const Index affordable =
+        token_seconds_ == 0 ? least_read : static_cast<Index>(std::min(spare_seconds / token_seconds_, 1e9));
+    if (size <= context_ / 2 && size <= affordable) start_ = 0;
+    if (start_ >= size || size - start_ >= context_ || size - start_ - shared_with(text) > std::max(affordable, few)) {
+      if (affordable < std::min(least_read, size)) return false;
+      start_ = size - std::min({affordable, size, ceil_div(context_, 2)});
+    }
+    held_.resize(reader_->rewind(0, shared_with(text)));
+    unread_.assign(text.begin() + start_ + std::ssize(held_), text.end());
+    return std::ranges::max(unread_) < std::ssize(logits_);
+  }
+
+  std::optional<Guess> next() override {
+    if (std::ssize(held_) + std::ssize(unread_) > context_) return std::nullopt;
+    const Stopwatch watch;
+    const Index count = std::ssize(unread_);
+    read();
+    const ScoredId best = scores_of(logits_, 0, 1).likeliest.front();
+    if (count <= 2) update_average(guess_seconds_, watch.seconds());
+    if (count > few || token_seconds_ == 0)
+      update_average(token_seconds_, watch.seconds() / static_cast<double>(count));
+    unread_ = {best.id};
+    const auto level = static_cast<int>(std::exp(best.log_probability) * confidence_levels);
+    return Guess{best.id, std::min(level, confidence_levels - 1)};
+  }
+
+ private:
+  static constexpr Index least_read = 16;
+  static constexpr Index few = 2;  // so many tokens take about as long as one
+
+  /// How many tokens from `start_` are held. The last is always read, for its logits.
+  Index shared_with(std::span<const TokenId> text) const {
+    const auto first = text.begin() + start_;
+    return std::mismatch(first, text.end() - 1, held_.begin(), held_.end()).first - first;
+  }
+
+  void read() {
+    std::vector<TokenId> held = std::exchange(held_, {});  // If a pass fails, nothing counts as held.
+    for (std::span<const TokenId> left = unread_; !left.empty();) {
+      const Index length = reader_->unpadded(std::min(std::ssize(left), chunk_)), following = std::ssize(left) - length;
+      const CacheFeed feed{0, left.first(length), following == 0 ? 1 : 0, following};
+      reader_->read({&feed, 1}, std::span(logits_).first(feed.outputs * logits_.size()));
+      left = left.subspan(length);
+    }
+    held.insert(held.end(), unread_.begin(), unread_.end());
+    held_ = std::move(held);
+  }
+
+  std::unique_ptr<Reader> reader_;
+  std::vector<float> logits_;
+  Index context_, chunk_;
+  Index start_ = 0;  // of the part of the text that the model sees
+  std::vector<TokenId> held_, unread_;
+  double guess_seconds_ = 0, token_seconds_ = 0;
+};
+
+}  // namespace quern::detail
