@@ -74,6 +74,20 @@ class StreamShare {
     return false;
   }
 
+  /// Takes half of what is left in a range. Taking waits for every load and store so far, which short items cannot
+  /// afford.
+  bool take(Range& items) {
+    for (; lanes_left_ > 0; --lanes_left_, lane_ = lane_ + 1 == std::ssize(lanes_) ? 0 : lane_ + 1) {
+      const Index last = lanes_[lane_].last, left = last - first();
+      if (left <= 0) continue;
+      const Index count = std::clamp<Index>(left / 2, 1, 32);
+      items.first = lanes_[lane_].next.fetch_add(count, std::memory_order_relaxed);
+      items.last = std::min(items.first + count, last);
+      if (items.first < last) return true;
+    }
+    return false;
+  }
+
  private:
   std::span<Lane> lanes_;
   Index lane_, lanes_left_;

@@ -33,7 +33,7 @@ class TiledProducts {
   void run(Context& context) const {
     // Each worker rounds a few rows for itself while its first weights arrive, which is sooner than waiting for
     // another.
-    if (input_.rows <= most_tile_rows) return multiply(context, {0, input_.rows}, nullptr);
+    if (input_.rows <= 8) return multiply(context, {0, input_.rows}, nullptr);
     constexpr Index most_rows = 256;  // few enough to stay in the cache
     const ScratchOf<RoundedRun> x(context, std::min(input_.rows, most_rows) * runs());
     for (Index first = 0; first < input_.rows; first += most_rows) {
@@ -90,8 +90,10 @@ class TiledProducts {
                    self.prefetch_start(share.first());
                    auto* own = reinterpret_cast<RoundedRun*>(space[worker] + 2 * self.table_floats());
                    if (rounded == nullptr) self.round(rows, own);
-                   for (Index tile = 0; share.take(tile);)
-                     self.multiply_by_tile(tile, rows, rounded == nullptr ? own : rounded, space[worker]);
+                   for (Range tiles{}; share.take(tiles);) {
+                     for (Index tile = tiles.first; tile < tiles.last; ++tile)
+                       self.multiply_by_tile(tile, rows, rounded == nullptr ? own : rounded, space[worker]);
+                   }
                  });
   }
 
