@@ -42,7 +42,8 @@ template <StoredFloat T>
 struct StreamedRows {
   const T* data;
   Index stride, count;
-  Index ahead;  ///< How many elements further on a kernel fetches as it reads.
+  Index ahead;                  ///< How many elements further on a kernel fetches as it reads.
+  Index ahead_stride = stride;  ///< between the rows that it fetches
 
   static constexpr Index line = 64 / sizeof(T);
 };
@@ -67,8 +68,9 @@ template <std::invocable<Index, std::integral_constant<int, 1>> Visit>
 template <int Rows, StoredFloat T>
 [[gnu::noinline]] void dot_rows(const float* x, Index depth, const StreamedRows<T>& rows, float* out,
                                 Index out_stride) {
-  const Index ahead = rows.ahead;
-  for (Index first = 0; first < rows.count; first += 4) {
+  const Index ahead_stride = rows.ahead_stride;
+  const T* upcoming = rows.data + rows.ahead;
+  for (Index first = 0; first < rows.count; first += 4, upcoming += 4 * ahead_stride) {
     const T* four[4];
 #pragma GCC unroll 4
     for (Index j = 0; j < 4; ++j) four[j] = rows.data + std::min(first + j, rows.count - 1) * rows.stride;
@@ -76,7 +78,7 @@ template <int Rows, StoredFloat T>
     for (Index at = 0; at < depth; at += lanes) {
       if ((at & (rows.line - 1)) == 0) {
 #pragma GCC unroll 4
-        for (const T* row : four) __builtin_prefetch(row + at + ahead);
+        for (Index j = 0; j < 4; ++j) __builtin_prefetch(upcoming + j * ahead_stride + at);
       }
       Floats factors[Rows];
       // Pinned, or g++ loads a factor again for each of its four products.

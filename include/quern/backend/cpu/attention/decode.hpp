@@ -20,16 +20,16 @@ inline constexpr Index head_strip = 4 * lanes;
 template <int Rows, StoredFloat T>
 [[gnu::noinline]] void add_weighted_rows(const float* weights, Index weight_stride, const StreamedRows<T>& rows,
                                          Index size, float* out) {
-  const Index ahead = rows.ahead;
+  const T* upcoming = rows.data + rows.ahead;
   for (Index column = 0; column < size; column += head_strip) {
     Floats sums[Rows][4];
 #pragma GCC unroll 16
     for (int at = 0; at < Rows * 4; ++at)
       sums[at / 4][at % 4] = Floats::load_aligned(out + at / 4 * size + column + at % 4 * lanes);
     const T* row = rows.data + column;
-    for (Index j = 0; j < rows.count; ++j, row += rows.stride) {
+    for (Index j = 0; j < rows.count; ++j, row += rows.stride, upcoming += head_strip) {
 #pragma GCC unroll 4
-      for (Index at = 0; at < head_strip; at += rows.line) __builtin_prefetch(row + at + ahead);
+      for (Index at = 0; at < head_strip; at += rows.line) __builtin_prefetch(upcoming + at);
       Floats factors[Rows];
 #pragma GCC unroll 4
       for (int i = 0; i < Rows; ++i) factors[i] = weights[i * weight_stride + j];
@@ -96,7 +96,7 @@ class AttentionDecode {
 
   /// It depends on the token alone, so neither the threads nor the rest of the batch can change a result's bits.
   static Index spans_of(Index keys) {
-    return keys < 32 ? std::min<Index>(keys, 1) : std::min<Index>(2 * ceil_div(keys, 384), 64);
+    return keys < 32 ? std::min<Index>(keys, 1) : std::min<Index>(2 * ceil_div(keys, 512), 64);
   }
   static Index score_stride(Index keys) { return round_up(keys + 3, lanes); }
   Index row_stride() const { return layout_.kv_heads * layout_.size; }
@@ -161,8 +161,11 @@ class AttentionDecode {
           });
         };
         if (padded_ == layout_.size) {
+          // The heads fetch the next block in the order of its addresses, which the processor's prefetcher then
+          // follows.
           with_stored_float(array.dtype, [&]<StoredFloat T>(T) {
-            visit_group(StreamedRows<T>{host_data<T>(array) + place, row_stride(), count, ahead});
+            visit_group(StreamedRows<T>{host_data<T>(array) + place, row_stride(), count,
+                                        ahead + kv_head * (count - 1) * layout_.size, layout_.size});
           });
           continue;
         }
