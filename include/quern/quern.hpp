@@ -10,6 +10,7 @@
 #include "quern/eval/reward_command.hpp"
 #include "quern/infer/chat.hpp"
 #include "quern/infer/generate.hpp"
+#include "quern/infer/json_schema.hpp"
 #include "quern/io/exit_guard.hpp"
 #include "quern/io/mapping_guard.hpp"
 #include "quern/models/convert.hpp"

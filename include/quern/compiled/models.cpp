@@ -6,6 +6,7 @@
 #include "quern/eval/rewards-inl.hpp"
 #include "quern/infer/chat-inl.hpp"
 #include "quern/infer/generator-inl.hpp"
+#include "quern/infer/json_schema-inl.hpp"
 #include "quern/infer/request-inl.hpp"
 #include "quern/infer/sampling-inl.hpp"
 #include "quern/infer/scheduler-inl.hpp"
