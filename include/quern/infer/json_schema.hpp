@@ -1,14 +1,12 @@
 // Constrained decoding: a hook on the logits that lets a model write only JSON that a schema accepts.
 #pragma once
 
-#include <concepts>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "quern/infer/request.hpp"
-#include "quern/io/json.hpp"
 #include "quern/text/tokenizer.hpp"
 
 namespace quern {
@@ -43,14 +41,10 @@ struct SchemaOptions {
 /// threads may use them at once.
 class JsonSchema {
  public:
-  /// Takes the schema as JSON text, whose order of properties is the order in which they are generated. A keyword that
-  /// would not be enforced is an InputError with its name and JSON pointer. So is a schema that nothing satisfies.
+  /// Takes the schema as JSON text, since properties are generated in their written order and a parsed value sorts
+  /// them. A keyword that would not be enforced is an InputError with its name and JSON pointer. So is a schema that
+  /// nothing satisfies.
   JsonSchema(std::string_view schema, const TokenVocabulary& vocabulary, const SchemaOptions& options = {});
-
-  /// A parsed value has sorted its keys, so its properties are generated in alphabetical order. Prefer the text.
-  template <std::same_as<detail::Json> Parsed>
-  JsonSchema(const Parsed& schema, const TokenVocabulary& vocabulary, const SchemaOptions& options = {})
-      : JsonSchema(std::string_view(detail::print_json(schema)), vocabulary, options) {}
 
   /// For GenerateOptions::on_logits. It allows the ids that keep the text the start of a valid document, and the stop
   /// ids once that is complete. It may outlive this object.

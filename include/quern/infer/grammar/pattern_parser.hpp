@@ -159,7 +159,7 @@ class PatternParser {
   }
 
   PatternNode character(const PatternClass& members) {
-    budget_.spend(members.possible.ranges().size());
+    budget_.spend(4 * (members.certain.ranges().size() + members.possible.ranges().size()));
     return {Kind::character, is_forbidden_ ? members.possible : members.certain};
   }
 
