@@ -14,6 +14,7 @@
 #include "flag_names.hpp"
 #include "generation_flags.hpp"
 #include "quern/data/conversations/row_messages.hpp"
+#include "schema_file.hpp"
 
 namespace program {
 namespace chat {
@@ -89,8 +90,11 @@ class Room {
       : flags_(flags),
         options_(flags.generate_options()),
         format_(format_for(flags.adapter)),
+        schema_(flags.json_schema, format_.tokenizer()),
         model_(flags.open_model(backend)),
-        conversation_(start(format_)) {}
+        conversation_(start(format_)) {
+    options_.on_logits = hook_for(format_);
+  }
   Room(const Room&) = delete;
   Room& operator=(const Room&) = delete;
 
@@ -121,6 +125,12 @@ class Room {
     return flags_.chat.format_for(flags_.open_tokenizer(adapter));
   }
 
+  quern::LogitsHook hook_for(const quern::ChatFormat& format) {
+    if (flags_.json_schema.empty()) return {};
+    schema_.use(format.tokenizer());
+    return schema_.hook(format.prompt({{quern::ChatRole::user, "Hello"}}), format.stop_ids(), model_.stop_ids());
+  }
+
   /// The model replies once each of its calls has a result.
   void add_result(const std::string& text) {
     const quern::Conversation& messages = conversation_.messages();
@@ -148,6 +158,7 @@ class Room {
     quern::detail::require(folder.empty() || format.tokenizer().vocab() <= model_.vocab(), folder,
                            " adds tokens to the model, so start the chat again with it as --adapter");
     quern::Chat fresh = start(format);
+    quern::LogitsHook hook = hook_for(format);
     if (folder.empty()) {
       model_.detach();
     } else {
@@ -158,12 +169,14 @@ class Room {
       return;
     std::cerr << "[the chat format is now " << format.name() << ", so the conversation starts again]\n";
     format_ = format;
+    options_.on_logits = std::move(hook);
     conversation_ = std::move(fresh);
   }
 
   const Flags& flags_;
   quern::GenerateOptions options_;
   quern::ChatFormat format_;
+  SchemaFile schema_;
   quern::Decoder<Backend> model_;
   quern::Chat conversation_;
   quern::Conversation results_;

@@ -1,6 +1,7 @@
 // quern generate: continues one prompt, or a file of prompts or conversations as a batch.
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 #include <iostream>
 #include <map>
 #include <memory>
@@ -12,6 +13,7 @@
 #include "commands.hpp"
 #include "generation_flags.hpp"
 #include "requests.hpp"
+#include "schema_file.hpp"
 
 namespace program {
 namespace generate {
@@ -71,14 +73,30 @@ void report(const Flags& flags, const Request& prompt, const quern::Generation& 
     bar.print(message(result.prompt_tokens, " tokens read at ", std::lround(result.prefill_tokens_per_s()), "/s, ",
                       result.ids.size(), " written at ", std::lround(result.decode_tokens_per_s()), "/s"));
   }
+  if (!flags.json_schema.empty() && result.finish != quern::FinishReason::stop_id) {
+    bar.print(message("warning: ", prompt.place, ": the JSON was cut short by ",
+                      result.finish == quern::FinishReason::stop_string ? "--stop" : "--max-tokens"));
+  }
   if (result.forgotten_tokens == 0) return;
   bar.print(message("warning: ", prompt.place, ": the text outgrew the context, so the model lost sight of its first ",
                     result.forgotten_tokens, " tokens"));
 }
 
+/// What the work gives. Its errors get the prompt's place.
+template <std::invocable Work>
+auto blaming(const Request& prompt, const Work& work) {
+  try {
+    return work();
+  } catch (const quern::InputError& error) {
+    quern::detail::fail(prompt.place, ": ", error.what());
+  }
+}
+
 void run(const Flags& flags) {
   const std::vector<Request> prompts = read_all(flags);
   quern::GenerateOptions options = flags.generate_options();
+  quern::detail::require(flags.json_schema.empty() || !options.ignore_eos,
+                         "--json-schema ends a document with a stop token, which --ignore-eos would ignore");
   if (flags.prompt && !flags.json) options.on_text = show_text;
   const quern::Tokenizer tokenizer = flags.open_tokenizer(flags.adapter);
   // An adapter may have learnt to end on another token than its base does.
@@ -89,22 +107,22 @@ void run(const Flags& flags) {
     format = flags.chat.format_for(tokenizer);
   quern::detail::require(format || (flags.chat.format == "auto" && !flags.chat.chooses_template()),
                          "the chat format's flags need --requests with messages; a prompt is continued as it is");
+  SchemaFile schema(flags.json_schema, format ? format->tokenizer() : tokenizer);
   Backend backend(flags.compute.backend_options());
   const auto model = flags.open_model(backend);
   quern::Generator generator(model, format ? format->tokenizer() : tokenizer, flags.engine_options());
   for (const Request& prompt : prompts) {
-    try {
-      quern::GenerateOptions own = options;
-      if (prompt.chat && !options.ignore_eos) {
-        own.stop_ids = format->stop_ids();
-        own.stop_strings.insert(own.stop_strings.end(), format->stop_strings().begin(), format->stop_strings().end());
-      }
-      generator.submit(prompt.chat ? format->prompt(prompt.chat->conversation, prompt.chat->context)
-                                   : generator.encode(prompt.text, flags.special),
-                       own);
-    } catch (const quern::InputError& error) {
-      quern::detail::fail(prompt.place, ": ", error.what());
+    quern::GenerateOptions own = options;
+    if (prompt.chat && !options.ignore_eos) {
+      own.stop_ids = format->stop_ids();
+      own.stop_strings.insert(own.stop_strings.end(), format->stop_strings().begin(), format->stop_strings().end());
     }
+    const std::vector<quern::TokenId> ids = blaming(prompt, [&] {
+      return prompt.chat ? format->prompt(prompt.chat->conversation, prompt.chat->context)
+                         : generator.encode(prompt.text, flags.special);
+    });
+    own.on_logits = schema.hook(ids, own.stop_ids, generator.stop_ids());
+    blaming(prompt, [&] { return generator.submit(ids, own); });
     ++options.seed;
   }
   if (tokenizer.dropped_bytes() > 0)

@@ -21,7 +21,7 @@ inline void add_stop_flag(CLI::App& command, quern::GenerateOptions& sampling) {
 }
 
 struct GenerationFlags {
-  std::string model, adapter, precision = "auto", cache_type = "auto";
+  std::string model, adapter, json_schema, precision = "auto", cache_type = "auto";
   ComputeFlags compute;
   quern::GenerateOptions sampling{.temperature = 0.8};
   quern::GeneratorOptions engine;
@@ -39,6 +39,7 @@ struct GenerationFlags {
     add_real(command, "--repetition-penalty", sampling.repetition_penalty,
              "Above 1, makes repeated tokens less likely");
     add_stop_flag(command, sampling);
+    command.add_option("--json-schema", json_schema, "Write only JSON that this schema accepts")->type_name("FILE");
     add_count(command, "--seed", seed, "The seed of the sampling", 0);
     add_count(command, "--context", engine.context, "The most tokens that the model sees; its own context by default");
     add_count(command, "--chunk", engine.chunk, "Prompt tokens a forward pass");

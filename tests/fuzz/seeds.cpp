@@ -256,6 +256,19 @@ Seeds checkpoint(const TempDir&) {
           {"\"val_loss\"", "\"lr\"", "\"lr_scale\""}};
 }
 
+Seeds schema(const TempDir& /*folder*/) {
+  return {
+      {R"({"type": "object", "required": ["a"], "additionalProperties": {"type": ["null", "boolean"]}, "properties": {
+             "a": {"type": "array", "prefixItems": [{"const": [1, {"b": null}]}], "items": {"$ref": "#"}, "maxItems": 3},
+             "b": {"enum": ["x", "é\n", 1.5, null]}}})",
+       R"({"$defs": {"N": {"type": "number", "minimum": -12.5, "exclusiveMaximum": 300}}, "oneOf": [
+             {"allOf": [{"$ref": "#/$defs/N"}, {"multipleOf": 3}]}, {"type": "string", "format": "date"}]})",
+       R"({"anyOf": [{"type": "string", "pattern": "^(?!b)(?:[a-c\\d]{2,4}|\\u00e9+?|[^\\s語])*x$", "minLength": 3,
+             "maxLength": 12}, {"type": "array", "minItems": 2, "items": {"type": "integer", "exclusiveMinimum": 7}}]})"},
+      {"(?=", "\\\\p{L}", "\\\\W", "{9,}", "\"email\"", "\"ipv6\"", "\"uri\"", "\"maximum\"", "\"discriminator\"",
+       "1e-30"}};
+}
+
 /// Numbers at the edges, JSON's words, and each short string of the inputs.
 void add_common_words(Seeds& seeds) {
   std::set<std::string> words{"-1",
@@ -289,9 +302,9 @@ void add_common_words(Seeds& seeds) {
 }  // namespace seeds
 
 Seeds seeds_for(const Target& target) {
-  constexpr std::array makers{
-      seeds::shards,        seeds::npy,   seeds::safetensors, seeds::tokenizer, seeds::config,
-      seeds::chat_template, seeds::jsonl, seeds::checkpoint,  seeds::gguf};  // in the order of targets()
+  constexpr std::array makers{seeds::shards, seeds::npy,           seeds::safetensors, seeds::tokenizer,
+                              seeds::config, seeds::chat_template, seeds::jsonl,       seeds::checkpoint,
+                              seeds::gguf,   seeds::schema};  // in the order of targets()
   Seeds made = makers.at(&target - targets().data())(TempDir());
   seeds::add_common_words(made);
   return made;

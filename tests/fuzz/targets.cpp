@@ -11,6 +11,7 @@
 #include "quern/data/inspect.hpp"
 #include "quern/data/prepare/rows.hpp"
 #include "quern/data/shards/mapped_shards.hpp"
+#include "quern/infer/json_schema.hpp"
 #include "quern/models/hugging_face/peft.hpp"
 #include "quern/models/hugging_face/weight_files.hpp"
 #include "quern/models/open_weights.hpp"
@@ -18,6 +19,7 @@
 #include "quern/text/chat/reply_parser.hpp"
 #include "quern/train/checkpoint_record.hpp"
 #include "quern/train/metrics.hpp"
+#include "support/constrained.hpp"
 
 namespace quern::test::fuzz {
 
@@ -239,6 +241,17 @@ void checkpoint(Trial& trial) {
   trial.attempt("metrics.jsonl", [&] { detail::read_metrics(read_file(trial.folder / "metrics.jsonl"), 100); });
 }
 
+void schema(Trial& trial) {
+  static const Tokenizer bytes = Tokenizer::bytes().with_control_tokens({"</s>"});
+  static const TokenVocabulary vocabulary(bytes, {*bytes.find("</s>")});
+  std::optional<JsonSchema> compiled;
+  trial.attempt("schema.json", [&] { compiled.emplace(read_file(trial.folder / "schema.json"), vocabulary); });
+  for (std::uint64_t seed = 0; compiled && seed < 2; ++seed) {
+    const std::optional<std::string> text = random_document(compiled->hook(), bytes, seed, 200);
+    Trial::expect(!text || Json::accept(*text), "a document that ends is JSON");
+  }
+}
+
 /// A safetensors file may be given as a line of header and then its data, so that the header can change its length.
 std::string with_header_length(std::string_view content) {
   const std::uint64_t length = std::min(content.find('\n'), content.size());
@@ -263,7 +276,8 @@ const std::vector<Target>& targets() {
       {"checkpoint",
        {"checkpoint.json", "weights.safetensors", "optimizer.safetensors", "metrics.jsonl"},
        readers::checkpoint},
-      {"gguf", {"a.gguf"}, readers::gguf}};
+      {"gguf", {"a.gguf"}, readers::gguf},
+      {"schema", {"schema.json"}, readers::schema}};
   return all;
 }
 

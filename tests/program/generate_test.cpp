@@ -82,4 +82,36 @@ TEST_CASE("chat swaps adapters, and says when it drops old turns") {
   CHECK(here.refuses(command + "--context 64 < long", "but the context is 64"));
 }
 
+TEST_CASE("generate and chat follow a JSON schema") {
+  const Workspace here;
+  here.write(
+      "schema.json",
+      "\xEF\xBB\xBF"
+      R"({"type": "object", "required": ["z", "a"], "properties": {"z": {"const": 1}, "a": {"enum": ["corn"]}}})");
+  CHECK(here.refuses("generate --model run/model --prompt a --json-schema schema.json", "has a stop token"));
+  here.write("rows.jsonl", R"({"prompt": "well?", "completion": "yes"})");
+  REQUIRE(
+      here.quern("finetune --steps 1 --chat-format chatml --model run/model --data rows.jsonl --out tuned").status ==
+      0);
+
+  const auto without_spaces = [](std::string text) {
+    std::erase_if(text, [](char byte) { return byte <= ' '; });
+    return text;
+  };
+  const std::string flags = " --model tuned/model --max-tokens 300 --json-schema ", document = R"({"z":1,"a":"corn"})";
+  const Outcome whole = here.quern("generate --prompt a" + flags + "schema.json");
+  CHECK(without_spaces(whole.out) == document);
+  CHECK_THAT(whole.errors, !ContainsSubstring("cut short"));
+  here.write("turns", "well?\n/clear\nwell?\n");
+  CHECK(without_spaces(here.quern("chat" + flags + "schema.json < turns").out) == document + document);
+  CHECK_THAT(here.generate("--prompt a --json-schema schema.json --max-tokens 3", "tuned/model").errors,
+             ContainsSubstring("the JSON was cut short by --max-tokens"));
+
+  here.write("not.json", R"({"items": {"not": {}}})");
+  here.write("broken.json", "{\n\"type\" 1}");
+  CHECK(here.refuses("generate --prompt a" + flags + "not.json", R"(not.json: "not" at #/items/not)"));
+  CHECK(here.refuses("chat" + flags + "broken.json < turns", "broken.json, line 2"));
+  CHECK(here.refuses("generate --prompt a --ignore-eos" + flags + "schema.json", "--ignore-eos"));
+}
+
 }  // namespace quern::test::generate_command

@@ -34,7 +34,7 @@ class Alternatives {
       const std::uint32_t number = unproven_.back();
       unproven_.pop_back();
       const Subschema& subschema = subschemas_[number];
-      at_place("oneOf", pointer_to(subschema.pointer, "oneOf"), [&] { require_disjoint(subschema); });
+      at_place("\"oneOf\"", pointer_to(subschema.pointer, "oneOf"), [&] { require_disjoint(subschema); });
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,10 +29,16 @@ inline std::uint32_t limit_of(Index most) {
   return most == Counts::unbounded ? none : static_cast<std::uint32_t>(most);
 }
 
+/// Up to so many characters of one class, and no others.
+struct Run {
+  std::vector<CodeSet::Range> codes{};
+  Index length = 0;
+};
+
 /// The characters between a string's quotes.
 class StringRule {
  public:
-  /// `is_free` says that the automaton takes any text of the alphabet.
+  /// `is_free_text` says that the automaton takes any text of the alphabet.
   StringRule(Dfa characters, const Counts& length, bool is_free_text, const CodeSet& alphabet, Budget& budget)
       : dfa(std::move(characters)), least(limit_of(length.least)), most(limit_of(length.most)), is_free(is_free_text) {
     const auto whole = any_text_of(alphabet).states[0];
@@ -53,6 +60,25 @@ class StringRule {
   Index room(std::uint32_t state, std::uint32_t count) const {
     if (most == none) return to_refusal_[state] == none ? Counts::unbounded : -1;
     return is_free ? Index{most} - count : -1;
+  }
+
+  /// What may come in the next `reach` characters, if that is a run, as under the pattern ^[a-z ]{1,80}$.
+  std::optional<Run> run_from(std::uint32_t state, std::uint32_t count, std::size_t reach) const {
+    Run run;
+    for (std::vector<CodeSet::Range> codes; std::cmp_less(run.length, reach); ++run.length, ++count, codes.clear()) {
+      std::uint32_t next = none;
+      for (const Edge& edge : dfa.states[state].edges) {
+        if (!can_finish(edge.to, count + 1)) continue;
+        if (next != none && next != edge.to) return std::nullopt;
+        next = edge.to;
+        codes.emplace_back(edge.first, edge.last);
+      }
+      if (next == none) break;
+      if (run.length == 0) run.codes = codes;
+      if (codes != run.codes) return std::nullopt;
+      state = next;
+    }
+    return run;
   }
 
   /// Whether the count makes no difference to the next `reach` characters.

@@ -114,7 +114,7 @@ class SchemaReader {
       // Below the root, $id would change what references mean.
       if (is_annotation(keyword) || (keyword == "$id" && &value == &root_)) continue;
       const Keyword given{keyword, entry.value, pointer_to(subschema.pointer, keyword), value};
-      at_place(keyword, given.pointer, [&] {
+      at_place(message('"', clipped(keyword), '"'), given.pointer, [&] {
         Shape& own = subschema.own;
         require(read_general(given, subschema) || read_for_numbers(given, own.numbers) ||
                     read_for_strings(given, own) || read_for_arrays(given, own) || read_for_objects(given, own),

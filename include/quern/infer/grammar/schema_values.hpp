@@ -34,7 +34,7 @@ void at_place(std::string_view what, std::string_view pointer, const Work& work)
   try {
     work();
   } catch (const InputError& error) {
-    fail(clipped(what), " at ", pointer, ": ", error.what());
+    fail(what, " at ", pointer, ": ", error.what());
   }
 }
 

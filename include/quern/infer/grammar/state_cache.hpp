@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <map>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -114,14 +116,32 @@ class StateCache {
     return least >= 0 || most == Counts::unbounded ? most : -1;
   }
 
+  std::optional<Run> run_in(const Readings& readings) const {
+    const Frame& frame = readings[0];
+    if (readings.size() > 1 || frame.phase != Phase::between_characters) return std::nullopt;
+    return grammar_.strings[frame.rule].run_from(frame.at, frame.count, tokens_.longest);
+  }
+
+  /// Nearly all tokens are plain. Inside a string those are often known at once, and only the few others are walked.
   TokenMask text_tokens(std::uint32_t state) {
+    const Readings& readings = readings_of(state);
+    if (const Index room = room_in(readings); room >= 0)
+      return with_walked(tokens_.not_plain, state, tokens_.plain_tokens(room));
+    const std::optional<Run> run = run_in(readings);
+    if (!run) return with_walked(tokens_.all, state, TokenMask(tokens_.size));
+    auto& [length, mask] = longest_runs_[run->codes];
+    if (mask.is_set_up() && run->length <= length)
+      return with_walked(tokens_.not_plain, state, mask.common_with(tokens_.plain_tokens(run->length)));
+    length = run->length;
+    mask = with_walked(tokens_.all, state, TokenMask(tokens_.size));
+    bytes_ += mask.bytes();
+    return mask;
+  }
+
+  TokenMask with_walked(const std::vector<TrieNode>& trie, std::uint32_t state, TokenMask mask) {
     constexpr std::size_t most_work = 4'000'000;
     const Readings& readings = readings_of(state);
-    // Nearly all tokens are plain, so inside a free string only the few others are walked.
-    const Index room = room_in(readings);
-    TokenMask mask = room >= 0 ? tokens_.plain_tokens(room) : TokenMask(tokens_.size);
-    const std::size_t limit = readings.size() > 1 ? work_ + most_work : ~std::size_t{0};
-    if (walk(room >= 0 ? tokens_.not_plain : tokens_.all, state, limit, mask)) return mask;
+    if (walk(trie, state, readings.size() > 1 ? work_ + most_work : ~std::size_t{0}, mask)) return mask;
     // Hundreds of patterns at once would take seconds. Any one reading leads to a valid document.
     return text_tokens(state_of({readings[0]}));
   }
@@ -163,6 +183,7 @@ class StateCache {
   std::deque<State> storage_;
   std::vector<State*> states_;  // from 1
   std::unordered_map<Readings, std::uint32_t, FrameHash> numbers_;
+  std::map<std::vector<CodeSet::Range>, std::pair<Index, TokenMask>> longest_runs_;  // a length and mask for each class
   std::size_t bytes_ = 0, work_ = 0;
 };
 

@@ -29,6 +29,11 @@ class TokenMask {
     words_[bit / width] |= static_cast<Word>(condition) << bit % width;
   }
 
+  TokenMask common_with(TokenMask other) const {
+    for (std::size_t word = 0; word < words_.size(); ++word) other.words_[word] &= words_[word];
+    return other;
+  }
+
   /// Rules out every other id.
   void apply(std::span<float> logits) const {
     const std::size_t whole = std::min(words_.size(), logits.size() / width);
