@@ -96,8 +96,7 @@ class Compiler {
     for (const Scalar& value : shape.scalars ? *shape.scalars : words) {
       budget_.spend(16 + value.text.size() * (1 + shape.patterns.size()));
       const bool is_string = value.type == types::string;
-      const auto matches = [&](const Dfa* pattern) { return pattern->accepts(codes_of(value.text)); };
-      if (!shape.may_hold(value) || (is_string && !std::ranges::all_of(shape.patterns, matches))) continue;
+      if (!shape.may_hold(value) || (is_string && !shape.matches(value.text))) continue;
       std::u32string bytes;
       for (const unsigned char byte : is_string ? spelling_of(value.text) : value.text) bytes += byte;
       spellings.insert(std::move(bytes));
@@ -114,11 +113,12 @@ class Compiler {
   }
 
   std::uint32_t string_rule(const Shape& shape) {
-    const auto [entry, is_new] = string_rules_.try_emplace({shape.length, shape.patterns}, none);
+    const Counts length{shape.length.least, std::min(shape.length.most, shape.longest_of_format)};
+    const auto [entry, is_new] = string_rules_.try_emplace({length, shape.patterns}, none);
     if (!is_new) return entry->second;
     Dfa dfa = any_text_of(alphabet_);
     for (const Dfa* pattern : shape.patterns) dfa = intersection(*pattern, dfa, budget_);
-    StringRule rule(std::move(dfa), shape.length, shape.patterns.empty(), alphabet_, budget_);
+    StringRule rule(std::move(dfa), length, shape.patterns.empty(), alphabet_, budget_);
     return entry->second = rule.is_satisfiable() ? append(grammar_.strings, std::move(rule)) : none;
   }
 

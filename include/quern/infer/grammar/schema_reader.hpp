@@ -193,7 +193,7 @@ class SchemaReader {
       const auto format = string_formats().find(text_in(value));
       require(format != string_formats().end(), "the format \"", clipped(value.view()), "\" is not supported");
       shape.patterns.push_back(dfa_of("^(" + format->second.pattern + ")$"));
-      if (format->second.longest > 0) shape.length.narrow({.most = format->second.longest});
+      if (format->second.longest > 0) shape.longest_of_format = format->second.longest;
     } else {
       return false;
     }

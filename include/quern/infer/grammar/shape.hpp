@@ -70,6 +70,7 @@ struct Shape {
 
   Counts length{};
   std::vector<const Dfa*> patterns{};
+  Index longest_of_format = Counts::unbounded;  ///< like a pattern, it may be stricter than a validator
 
   Counts item_count{};
   std::vector<Conjunction> first_items{};
@@ -93,7 +94,13 @@ struct Shape {
     return found != properties.end() ? found->value : other_properties;
   }
 
-  /// Whether the value passes every keyword other than the patterns.
+  bool matches(std::string_view text) const {
+    const std::u32string codes = codes_of(text);
+    return std::ssize(codes) <= longest_of_format &&
+           std::ranges::all_of(patterns, [&](const Dfa* pattern) { return pattern->accepts(codes); });
+  }
+
+  /// Whether the value passes every keyword other than `pattern` and `format`.
   bool may_hold(const Scalar& value) const {
     if ((allowed & value.type) == 0 || (scalars && !scalars->contains(value))) return false;
     if ((value.type & types::number) != 0) return numbers.contains(Decimal::parse(value.text));
@@ -130,6 +137,7 @@ inline Shape intersection(const Shape& left, const Shape& right, Budget& budget)
   both.numbers.narrow(right.numbers);
   both.length.narrow(right.length);
   both.patterns = joined(left.patterns, right.patterns, budget);
+  both.longest_of_format = std::min(left.longest_of_format, right.longest_of_format);
 
   both.item_count = left.item_count;
   both.item_count.narrow(right.item_count);
