@@ -107,6 +107,11 @@ TEST_CASE("properties come in their written order, and others only if the schema
               {R"({"m":1,"b":1})", R"({"m":1,"z":null})", R"({"b":null})"});
 }
 
+TEST_CASE("a schema with no type gets the types that its keywords describe") {
+  check_texts(R"({"properties": {"a": {"minimum": 1, "maxLength": 1}}})", {R"({"a":1})", R"({"a":""})"},
+              {"1", "null", R"({"a":[]})"});
+}
+
 TEST_CASE("a key that the model makes up is never repeated") {
   check_texts("{}", {R"({"a":{"a":1},"b":[{"a":1},"a","a"],"ab":"a"})", R"({"\"":1,"\\":1})"},
               {R"({"a":1,"a":1})", R"({"a":{"b":[]},"b":1,"a":1})", R"({"a":1,"\u0061":1})", R"({"":1,"":1})"});

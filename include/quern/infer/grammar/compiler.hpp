@@ -75,10 +75,10 @@ class Compiler {
     for (const Shape& shape : alternatives_.of(conjunction)) {
       add_constants(shape, constants);
       if (shape.scalars) continue;
-      if ((shape.allowed & types::number) != 0) add(RuleKind::scalar, number_rule(shape));
-      if ((shape.allowed & types::string) != 0) add(RuleKind::string, string_rule(shape));
-      if ((shape.allowed & types::array) != 0) add(RuleKind::array, array_rule(shape));
-      if ((shape.allowed & types::object) != 0) add(RuleKind::object, object_rule(shape));
+      if ((shape.generated() & types::number) != 0) add(RuleKind::scalar, number_rule(shape));
+      if ((shape.generated() & types::string) != 0) add(RuleKind::string, string_rule(shape));
+      if ((shape.generated() & types::array) != 0) add(RuleKind::array, array_rule(shape));
+      if ((shape.generated() & types::object) != 0) add(RuleKind::object, object_rule(shape));
     }
     if (!constants.empty()) add(RuleKind::scalar, append(grammar_.scalars, one_of_words(constants, budget_)));
     return rules;
@@ -96,6 +96,7 @@ class Compiler {
     for (const Scalar& value : shape.scalars ? *shape.scalars : words) {
       budget_.spend(16 + value.text.size() * (1 + shape.patterns.size()));
       const bool is_string = value.type == types::string;
+      if ((shape.generated() & value.type) == 0) continue;
       if (!shape.may_hold(value) || (is_string && !shape.matches(value.text))) continue;
       std::u32string bytes;
       for (const unsigned char byte : is_string ? spelling_of(value.text) : value.text) bytes += byte;

@@ -29,7 +29,7 @@ class Recognizer {
   }
 
   /// The reading, or the one that it becomes if the number that it is in ends here.
-  const Frame& settled(const Frame& frame) const {
+  Frame settled(const Frame& frame) const {
     const bool can_end = frame.kind == RuleKind::scalar && grammar_.scalars[frame.rule].states[frame.at].accepts;
     return can_end ? stack_[frame.below] : frame;
   }

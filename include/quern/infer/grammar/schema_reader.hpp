@@ -115,10 +115,7 @@ class SchemaReader {
       if (is_annotation(keyword) || (keyword == "$id" && &value == &root_)) continue;
       const Keyword given{keyword, entry.value, pointer_to(subschema.pointer, keyword), value};
       at_place(message('"', clipped(keyword), '"'), given.pointer, [&] {
-        Shape& own = subschema.own;
-        require(read_general(given, subschema) || read_for_numbers(given, own.numbers) ||
-                    read_for_strings(given, own) || read_for_arrays(given, own) || read_for_objects(given, own),
-                "this keyword is not supported");
+        if (!read_general(given, subschema)) subschema.own.described |= read_for_one_type(given, subschema.own);
       });
     }
   }
@@ -129,6 +126,15 @@ class SchemaReader {
     std::string pointer;
     const Value& parent;
   };
+
+  /// Returns that type.
+  unsigned read_for_one_type(const Keyword& keyword, Shape& shape) {
+    if (read_for_numbers(keyword, shape.numbers)) return types::number;
+    if (read_for_strings(keyword, shape)) return types::string;
+    if (read_for_arrays(keyword, shape)) return types::array;
+    require(read_for_objects(keyword, shape), "this keyword is not supported");
+    return types::object;
+  }
 
   bool read_general(const Keyword& keyword, Subschema& subschema) {
     const auto& [name, value, pointer, parent] = keyword;

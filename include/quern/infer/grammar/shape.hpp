@@ -81,6 +81,11 @@ struct Shape {
   std::vector<std::string_view> required{};
   bool lists_properties = false, invites_other_properties = false;
 
+  unsigned described = 0;  ///< the types that some keyword is about
+
+  /// A schema that has `properties` and no `type` allows a number too, but its author means an object.
+  unsigned generated() const { return allowed == types::any && described != 0 ? described : allowed; }
+
   const Conjunction& item(std::size_t index) const {
     return index < first_items.size() ? first_items[index] : other_items;
   }
@@ -154,6 +159,7 @@ inline Shape intersection(const Shape& left, const Shape& right, Budget& budget)
   both.required = joined(left.required, right.required, budget);
   both.lists_properties = left.lists_properties || right.lists_properties;
   both.invites_other_properties = left.invites_other_properties || right.invites_other_properties;
+  both.described = left.described | right.described;
   return both;
 }
 

@@ -124,7 +124,7 @@ class StringCursor {
   }
 
   bool read_tail(unsigned char byte) {
-    const char wanted = tails[frame_.pending];
+    const unsigned char wanted = utf8::byte_at(tails, frame_.pending);
     const std::size_t digit = digit_of(byte);
     const bool fits = wanted == 'x'   ? digit < 16
                       : wanted == 'L' ? digit >= 0xC && digit < 16

@@ -91,7 +91,7 @@ struct TokenIndex {
       }
       const bool is_control = !found.first.empty();
       require(is_control || can_spell(text.substr(0, 1)), "the tokenizer cannot spell ", text);
-      symbols += is_control ? first_control_symbol + found.second : utf8::byte_at(text, 0);
+      symbols.push_back(is_control ? first_control_symbol + found.second : utf8::byte_at(text, 0));
       text.remove_prefix(is_control ? found.first.size() : 1);
     }
     return symbols;
