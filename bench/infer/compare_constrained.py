@@ -43,7 +43,7 @@ WORKLOADS: dict[str, tuple[str, Schema]] = {
         several(record(id=text(format="uuid"), email=text(format="email"), time=text(format="date-time")), 3),
     ),
     "a pattern": ("List six facts about corn", several(text(pattern="^[A-Z][a-z ]{20,80}\\.$"), 6)),
-    "any object": ("Describe a water mill in detail", {"type": "object"}),
+    "free keys": ("List four mills in detail", several({"type": "object", "required": ["name", "place"]}, 4)),
 }
 
 
