@@ -66,11 +66,12 @@ TEST_CASE("prompts that arrive together read a long common start once") {
   std::vector<Ids> prompts(3, random_ids(100, 11, 1));
   for (const TokenId i : {0, 1, 2}) prompts[i][90] = i;
   const std::vector<Generation> together =
-      Generator(model, {}, {.chunk = 40}).generate_batch(prompts, {.max_tokens = 5});
+      Generator(model, {}, {.chunk = 50}).generate_batch(prompts, {.max_tokens = 5});
   for (const std::uint64_t i : {0, 1, 2}) {
     CHECK(together[i].reused_tokens == (i == 0 ? 0 : 90));
     CHECK(together[i].ids == Generator(model).generate(prompts[i], {.max_tokens = 5, .seed = i}).ids);
   }
+  CHECK(Generator(model).generate_batch(prompts, {.max_tokens = 1})[2].reused_tokens == 90);
 }
 
 TEST_CASE("a request that waits for another with its prompt goes on if that one is cancelled") {

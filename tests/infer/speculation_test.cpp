@@ -9,7 +9,7 @@ using Ids = std::vector<TokenId>;
 Ids guesses_after(const Ids& text, Index count) {
   detail::NgramDrafter drafter;
   Ids ids;
-  if (!drafter.begin(text, 0)) return ids;
+  if (!drafter.prepare(text, 0)) return ids;
   ids.reserve(count);
   while (std::ssize(ids) < count) ids.push_back(drafter.next().value_or(detail::Guess{-1, 0}).id);
   return ids;
@@ -54,7 +54,7 @@ double speed_on(Index period, double row_cost) {
   const auto next = [&] {
     return static_cast<TokenId>(text.size() % period == 0 ? 100 + text.size() : text.size() % 7);
   };
-  speculator.turn_to({});
+  speculator.select_request({});
   double seconds = 0;
   while (text.size() < 330) {
     const Ids guesses = speculator.guess(text, detail::Speculator::most_guesses);
@@ -96,12 +96,23 @@ TEST_CASE("a draft changes no text, greedy or sampled, whatever ends it") {
     Generator plain(model, {}, {.chunk = 16});
     std::vector<Generation> wanted;
     wanted.reserve(requests.size());
-    for (const GenerateOptions& options : requests) wanted.push_back(plain.generate(prompt, options));
+    const auto followed = [&](const Generation& reply) {
+      Ids ids = prompt;
+      ids.insert(ids.end(), reply.ids.begin(), reply.ids.begin() + std::min<Index>(std::ssize(reply.ids), 100));
+      ids.push_back(1);
+      return ids;
+    };
+    std::array<Index, 3> reused{};
+    for (const GenerateOptions& options : requests) {
+      wanted.push_back(plain.generate(prompt, options));
+      reused[wanted.size() - 1] = plain.generate(followed(wanted.back()), {.max_tokens = 1}).reused_tokens;
+    }
     for (const Draft& draft : {Draft::from_ngrams(), Draft::from_model(other)}) {
       Generator guessing(model, {}, {.chunk = 16, .draft = draft});
       for (std::size_t i = 0; i < requests.size(); ++i) {
         const Generation got = guessing.generate(prompt, requests[i]);
         CHECK((got.ids == wanted[i].ids && got.finish == wanted[i].finish));
+        CHECK(guessing.generate(followed(got), {.max_tokens = 1}).reused_tokens == reused[i]);
         drafted += got.drafted_tokens;
         accepted += got.accepted_tokens;
       }
@@ -110,8 +121,10 @@ TEST_CASE("a draft changes no text, greedy or sampled, whatever ends it") {
   CHECK((accepted > 0 && accepted < drafted));
 }
 
-TEST_CASE("a draft model guesses its own greedy text, from as much of the prompt as there is time for") {
-  const Decoder<Cpu> model = scrambled<Cpu>(every_family()[0]);
+TEST_CASE("a draft model guesses its own greedy text, if there is time, and from the end of a long prompt") {
+  DecoderConfig config = every_family()[0];
+  config.context = 80;
+  const Decoder<Cpu> model = scrambled<Cpu>(config);
   detail::ModelDrafter drafter(detail::make_reader(model, {}, 8), 11, 80, 8);
   const Ids text = random_ids(30, 11, 1);
   const auto guessed = [&] {
@@ -122,12 +135,13 @@ TEST_CASE("a draft model guesses its own greedy text, from as much of the prompt
   const auto greedy = [&](std::span<const TokenId> prompt) {
     return Generator(model).generate(prompt, {.max_tokens = 5, .temperature = 0}).ids;
   };
-  CHECK_FALSE(drafter.begin(text, 0));
-  REQUIRE(drafter.begin(text, 1e-9));
-  CHECK(guessed() == greedy(std::span(text).last(16)));
-  REQUIRE(drafter.begin(text, 1e6));
+  CHECK_FALSE(drafter.prepare(text, 0));
+  REQUIRE(drafter.prepare(text, 1e6));
   CHECK(guessed() == greedy(text));
-  CHECK_FALSE(drafter.begin(Ids{1, 11}, 1e6));
+  const Ids longer = random_ids(81, 11, 2);
+  REQUIRE(drafter.prepare(longer, 1e6));
+  CHECK(guessed() == greedy(std::span(longer).last(40)));
+  CHECK_FALSE(drafter.prepare(Ids{1, 11}, 1e6));
 }
 
 }  // namespace quern::test::speculation

@@ -22,6 +22,26 @@ TEST_CASE("weights in tiles are the same weights, and take no more memory than t
   }
 }
 
+TEST_CASE("inputs that lose nothing to rounding give the product of floats") {
+  const Op<Cpu> op;
+  Random random(1);
+  std::vector<float> values(Index{13} * 256);
+  // Each run has a 127 beside zeros, and no pair sums to more, so its step is 1.
+  for (std::size_t at = 0; at < values.size(); ++at)
+    values[at] = at % 32 == 0 ? 127 : at % 32 < 3 ? 0 : static_cast<float>(random.below(127)) - 63;
+  const Tensor<Cpu> x = op.upload(values, {13, 256});
+  for (const int bits : {4, 8}) {
+    for (const Index group : {32, 64, 128}) {
+      for (const auto scheme : {QuantizationScheme::affine, QuantizationScheme::symmetric}) {
+        const QuantizedMatrix<Cpu> matrix =
+            op.quantize_weights(normal_tensor(op, {37, 256}, 1, 1), {bits, group, scheme});
+        CHECK(same_within_rounding(detail::TiledMatrix<Cpu>(op, matrix).multiply(x, {}).to_vector(),
+                                   op.linear(x, op.dequantize_weights(matrix)).to_vector()));
+      }
+    }
+  }
+}
+
 TEST_CASE("a product with tiles has the gradients of a plain one") {
   const Op<Cpu> op;
   const QuantizedMatrix<Cpu> matrix = op.quantize_weights(normal_tensor(op, {21, 64}, 1, 1), {.bits = 4});

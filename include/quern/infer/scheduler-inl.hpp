@@ -28,12 +28,19 @@ QUERN_INLINE void Scheduler::step() {
   forget_if_stale();  // A callback may have swapped the adapter.
   const Group decoding = decode_group();
   // In a batch the weights already serve many rows, so a row for a guess costs as much as it could save.
-  speculator_&& decoding.size() == 1 && decoding.front()->started() ? speculate(*decoding.front()) : run(decoding);
+  if (speculator_ && decoding.size() == 1 && decoding.front()->started()) {
+    speculate(*decoding.front());
+  } else {
+    run(decoding);
+  }
   retire(running);
 }
 
 QUERN_INLINE void Scheduler::forget() {
   for (Index slot = 0; slot < std::ssize(held_); ++slot) held_[slot].resize(reader_->rewind(slot, 0));
+  for (Sequence& sequence : running) {
+    if (!sequence.started()) sequence.result.reused_tokens = 0;
+  }
 }
 
 QUERN_INLINE void Scheduler::forget_if_stale() {
@@ -82,10 +89,10 @@ QUERN_INLINE void Scheduler::share_best_start(Sequence& sequence) {
   if (reader_->needs_snapshots() || sequence.started()) return;
   const Index own = std::ssize(held_[sequence.slot]);
   Index best = sequence.slot, most = own + worth_a_fork;
-  for (const Sequence& other : running) {
-    const Index shared = shared_start(other.slot, sequence);
-    if (shared < most || reader_->rewindable(other.slot, shared) < shared) continue;
-    best = other.slot;
+  for (Index slot = 0; slot < std::ssize(held_); ++slot) {
+    const Index shared = shared_start(slot, sequence);
+    if (shared < most || reader_->rewindable(slot, shared) < shared) continue;
+    best = slot;
     most = shared + 1;
   }
   if (best == sequence.slot) return;
@@ -214,7 +221,7 @@ QUERN_INLINE void Scheduler::run(const Group& group) {
 QUERN_INLINE std::span<float> Scheduler::read(std::span<const CacheFeed> feeds) {
   Index count = 0;
   for (const CacheFeed& feed : feeds) count += feed.outputs * limits_.vocab;
-  logits_.resize(std::max(std::ssize(logits_), count));
+  logits_.resize(std::max<Index>(std::ssize(logits_), count));
   reader_->read(feeds, std::span(logits_).first(count));
   for (const CacheFeed& feed : feeds) held_[feed.slot].insert(held_[feed.slot].end(), feed.ids.begin(), feed.ids.end());
   return std::span(logits_).first(count);
@@ -225,9 +232,9 @@ QUERN_INLINE void Scheduler::speculate(Sequence& sequence) {
   const Index length = std::ssize(sequence.visible()), before = length + sequence.result.forgotten_tokens;
   Index most =
       std::min({Speculator::most_guesses, sequence.tokens_left() - 1, limits_.context - length, limits_.chunk - 1});
-  while (most > 0 && !reader_->serves(sequence.slot, length + most)) --most;
+  while (most > 0 && !reader_->serves(sequence.slot, length + most + 1)) --most;
   try {
-    speculator_->turn_to(sequence.result);
+    speculator_->select_request(sequence.result);
     std::vector<TokenId> ids = speculator_->guess(sequence.visible(), most);
     ids.insert(ids.begin(), sequence.visible().back());
     ids.resize(reader_->unpadded(std::ssize(ids)));
@@ -238,15 +245,17 @@ QUERN_INLINE void Scheduler::speculate(Sequence& sequence) {
     const double pass_seconds = watch.seconds() - guess_seconds;
     sequence.result.drafted_tokens += guesses;
     std::vector<TokenId> drawn;
-    for (Index row = 0; row <= guesses; ++row) {
+    Index row = 0;
+    for (;; ++row) {
       advance(sequence, rows.subspan(row * limits_.vocab, limits_.vocab));
       if (std::ssize(sequence.visible()) + sequence.result.forgotten_tokens == before + row) break;  // a stop id
       drawn.push_back(sequence.visible().back());
       if (row == guesses || drawn.back() != ids[row + 1]) break;
       ++sequence.result.accepted_tokens;
+      sequence.ask_whether_to_stop();
       if (sequence.finished() || reader_->revision() != revision_) break;
     }
-    if (guesses > 0) rewind_for(sequence);
+    if (row < guesses) held_[sequence.slot].resize(reader_->rewind(sequence.slot, length + row));
     speculator_->record(guesses, drawn, guess_seconds, pass_seconds);
   } catch (...) {
     forget();

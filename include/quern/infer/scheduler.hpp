@@ -51,7 +51,7 @@ class Scheduler {
   /// The free slot that holds most of the prompt, or else a new one.
   Index choose_slot(const Sequence& sequence);
 
-  /// Forks the slot of a running sequence, if that holds much more of this one's prompt than its own.
+  /// Forks another slot, if that holds much more of this sequence's prompt than its own does.
   void share_best_start(Sequence& sequence);
 
   /// Whether an earlier sequence has yet to read a long part of this one's prompt, which it will then share.

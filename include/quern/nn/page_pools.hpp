@@ -2,9 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <concepts>
 #include <cstdint>
 #include <span>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "quern/nn/cached_pass.hpp"
@@ -35,6 +36,7 @@ class PagePools {
   /// The pools will not shrink below this again.
   void reserve(Layers layers, Index slots, Index tokens) {
     least_pages_.resize(tables_.size());
+    awaits_more_.resize(std::max<Index>(slots, std::ssize(awaits_more_)));
     for (Index number = 0; number < std::ssize(tables_); ++number) {
       const Index pages = slots * tables_[number].pages_for(tokens);
       if (pages > tables_[number].capacity()) resize(layers, number, pages);
@@ -45,6 +47,7 @@ class PagePools {
 
   void truncate(Index slot, Index tokens) {
     for (PageTable& table : tables_) table.truncate(slot, tokens);
+    awaits_more_[slot] = false;
   }
 
   void share(Index from, Index to) {
@@ -53,15 +56,16 @@ class PagePools {
 
   /// Finds pages for a pass, and gives for each table the pages of its sequences, i32 [sequences, most pages].
   std::vector<Tensor<B>> prepare(Layers layers, std::span<const PageWrite> writes) {
+    for (const PageWrite& write : writes) awaits_more_[write.slot] = write.planned > write.last;
     std::vector<Tensor<B>> lists;
     lists.reserve(tables_.size());
     for (Index number = 0; number < std::ssize(tables_); ++number) {
       PageTable& table = tables_[number];
-      fit(layers, number, writes);
+      make_room(layers, number, writes);
       Index width = 0;
       for (const PageWrite& write : writes) {
         table.claim(write.slot, write.first, write.last, copier(layers, number));
-        width = std::max(width, std::ssize(table.pages_of(write.slot)));
+        width = std::max<Index>(width, std::ssize(table.pages_of(write.slot)));
       }
       std::vector<std::int32_t> list(writes.size() * width);
       for (Index i = 0; i < std::ssize(writes); ++i)
@@ -72,46 +76,53 @@ class PagePools {
   }
 
  private:
-  /// Resizing copies a pool, so it leaves room for a quarter more, and shrinks only one that is twice that size.
-  void fit(Layers layers, Index number, std::span<const PageWrite> writes) {
+  /// Resizing copies a pool, so it leaves a quarter to spare if memory allows, and shrinks only one of twice that size.
+  void make_room(Layers layers, Index number, std::span<const PageWrite> writes) {
     constexpr Index least_spare_tokens = 256;
     const PageTable& table = tables_[number];
     Index needed = table.used();
     for (const PageWrite& write : writes) needed += table.needed(write.slot, write.first, write.planned);
-    const Index roomy =
+    const Index with_spare =
         std::max(needed + std::max(needed / 4, table.pages_for(least_spare_tokens)), least_pages_[number]);
-    if (needed > table.capacity() || 2 * roomy < table.capacity()) resize(layers, number, roomy);
+    const bool is_oversized =
+        2 * with_spare < table.capacity() && std::count(awaits_more_.begin(), awaits_more_.end(), true) == 0;
+    if (needed <= table.capacity() && !is_oversized) return;
+    try {
+      resize(layers, number, with_spare);
+    } catch (const OutOfMemoryError&) {
+      if (needed > table.capacity()) resize(layers, number, needed);
+    }
   }
 
-  /// If memory runs out, every pool is still as large as its table says.
+  /// If memory runs out, every pool is still at least as large as its table says.
   void resize(Layers layers, Index number, Index pages) {
     const bool shrinks = pages < tables_[number].capacity();
     if (shrinks) tables_[number].resize(pages, copier(layers, number));
-    for_each_pool(layers, number, [&](Tensor<B>& pool) {
-      pool = pages < pool.shape()[0] ? op_.slice(pool, 0, 0, pages) : grown(op_, pool, 0, pages);
-    });
+    const auto resized = [&](const Tensor<B>& pool) {
+      return pages < pool.shape()[0] ? op_.slice(pool, 0, 0, pages) : grown(op_, pool, 0, pages);
+    };
+    for (LayerCache<B>& cache : layers) {
+      if (cache.table == number)
+        std::tie(cache.keys, cache.values) = std::pair(resized(cache.keys), resized(cache.values));
+    }
     if (!shrinks) tables_[number].resize(pages, copier(layers, number));
   }
 
   auto copier(Layers layers, Index number) const {
     return [op = op_, layers, number](Index from, Index to) {
-      for_each_pool(layers, number, [&](Tensor<B>& pool) { op.update_slice(pool, op.slice(pool, 0, from, 1), 0, to); });
+      for (const LayerCache<B>& cache : layers) {
+        if (cache.table != number) continue;
+        for (const Tensor<B>& pool : {cache.keys, cache.values})
+          op.update_slice(pool, op.slice(pool, 0, from, 1), 0, to);
+      }
     };
-  }
-
-  template <std::invocable<Tensor<B>&> Visit>
-  static void for_each_pool(Layers layers, Index number, const Visit& visit) {
-    for (LayerCache<B>& cache : layers) {
-      if (cache.table != number) continue;
-      visit(cache.keys);
-      visit(cache.values);
-    }
   }
 
   Op<B> op_;
   Index page_tokens_;
   std::vector<PageTable> tables_;
   std::vector<Index> least_pages_;  // by table
+  std::vector<bool> awaits_more_;   // by slot: the pools have room for the rest of its prompt, and must not shrink
 };
 
 }  // namespace quern::detail

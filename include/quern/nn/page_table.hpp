@@ -26,7 +26,7 @@ class PageTable {
   /// How many pages a sequence of so many tokens has.
   Index pages_for(Index tokens) const { return std::min(ceil_div(tokens, page_tokens_), ring_pages_); }
 
-  void add_slots(Index count) { slots_.resize(std::max(count, std::ssize(slots_))); }
+  void add_slots(Index count) { slots_.resize(std::max<Index>(count, std::ssize(slots_))); }
 
   void truncate(Index slot, Index tokens) {
     std::vector<std::int32_t>& pages = slots_[slot];
@@ -56,7 +56,11 @@ class PageTable {
       if (place < std::ssize(pages)) copy(pages[place], fresh);
       free_.pop_back();
       users_[fresh] = 1;
-      place < std::ssize(pages) ? release(std::exchange(pages[place], fresh)) : pages.push_back(fresh);
+      if (place < std::ssize(pages)) {
+        release(std::exchange(pages[place], fresh));
+      } else {
+        pages.push_back(fresh);
+      }
     });
   }
 

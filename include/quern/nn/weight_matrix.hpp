@@ -97,7 +97,8 @@ class WeightMatrix {
   /// The float weights, unless it is quantized.
   const std::optional<Parameter<B>>& parameter() const { return state_->parameter; }
   /// Its codes are undefined unless it is quantized in groups, as against floats or GGUF's blocks. Where the backend
-  /// holds them in an order of its own, the first call makes a copy, which the matrix keeps.
+  /// holds them in an order of its own, the first call makes a copy, which the matrix keeps beside them. To ask only
+  /// whether it is quantized, use `!parameter()`.
   const QuantizedMatrix<B>& quantized() const {
     if (state_->encoded && !state_->quantized.codes) state_->quantized = state_->encoded->in_groups();
     return state_->quantized;

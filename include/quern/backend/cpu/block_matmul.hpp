@@ -72,7 +72,7 @@ BlockView view_of(const Weights& weights) {
   return {weights, kernels.data()};
 }
 
-inline constexpr Index most_streamed_rows = 8;
+inline constexpr Index most_streamed_rows = most_exact_rows;
 
 inline void multiply_streaming(Context& context, const BlockView& weights, const float* x, Index rows, float* out) {
   constexpr Index outputs_at_once = 16;

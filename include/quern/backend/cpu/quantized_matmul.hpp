@@ -9,13 +9,14 @@
 #include "quern/backend/cpu/quantized/float_stream.hpp"
 #include "quern/backend/cpu/quantized/integer_panels.hpp"
 #include "quern/backend/cpu/quantized/integer_stream.hpp"
+#include "quern/tensor/kernels/primitives.hpp"
 #include "quern/tensor/kernels/quantized.hpp"
 
 namespace QUERN_CPU_NAMESPACE {
 namespace quantized {
 
 /// With more rows than these, rearranging the weights costs less than unpacking them again for every few rows.
-inline constexpr Index most_streamed_rows = 8;
+inline constexpr Index most_streamed_rows = most_exact_rows;
 
 template <int Bits>
   requires CodeWidth<Bits>

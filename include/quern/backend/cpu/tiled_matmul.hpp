@@ -31,9 +31,10 @@ class TiledProducts {
   }
 
   void run(Context& context) const {
-    // Each worker rounds a few rows for itself while its first weights arrive, which is sooner than waiting for
+    constexpr Index most_own_rows = 8;
+    // Each worker rounds a few rows for itself while its first weights arrive, which is faster than waiting for
     // another.
-    if (input_.rows <= 8) return multiply(context, {0, input_.rows}, nullptr);
+    if (input_.rows <= most_own_rows) return multiply(context, {0, input_.rows}, nullptr);
     constexpr Index most_rows = 256;  // few enough to stay in the cache
     const ScratchOf<RoundedRun> x(context, std::min(input_.rows, most_rows) * runs());
     for (Index first = 0; first < input_.rows; first += most_rows) {
@@ -157,7 +158,7 @@ class TiledProducts {
         multiply_tile<Bits, 1, SharingRuns, Starts>, multiply_tile<Bits, 2, SharingRuns, Starts>,
         multiply_tile<Bits, 3, SharingRuns, Starts>, multiply_tile<Bits, 4, SharingRuns, Starts>,
         multiply_tile<Bits, most_tile_rows, SharingRuns, Starts>};
-    return kernels[std::min(rows, std::ssize(kernels)) - 1];
+    return kernels[std::min<Index>(rows, std::ssize(kernels)) - 1];
   }
 
   auto kernel_for(Index rows) const {

@@ -29,8 +29,9 @@ class Drafter {
   virtual std::array<double, confidence_levels> usual_rates() const = 0;
   /// About how long `next` takes.
   virtual double seconds_per_guess() const { return 0; }
-  /// Turns to a text, which stays valid until the last `next`. False if that would take more than `spare_seconds`.
-  virtual bool begin(std::span<const TokenId> text, double spare_seconds) = 0;
+  /// Turns to a text, which stays valid until the last `next`, and gives about how long it will take to catch up with
+  /// that. It gives nothing if it has no guess, or would need more than `most_seconds`.
+  virtual std::optional<double> prepare(std::span<const TokenId> text, double most_seconds) = 0;
   /// The id that follows the text and the guesses so far.
   virtual std::optional<Guess> next() = 0;
 };

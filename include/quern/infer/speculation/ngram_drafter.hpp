@@ -15,7 +15,7 @@ class NgramDrafter final : public Drafter {
   }
 
   /// A plain search takes far less time than attention over as many tokens.
-  bool begin(std::span<const TokenId> text, double /*spare_seconds*/) override {
+  std::optional<double> prepare(std::span<const TokenId> text, double /*most_seconds*/) override {
     const Index size = std::ssize(text);
     matched_ = guessed_ = 0;
     for (Index end = size - 1; end > 0 && matched_ < least_matched.back(); --end) {
@@ -26,7 +26,7 @@ class NgramDrafter final : public Drafter {
       matched_ = length;
       continuation_ = text.subspan(end);
     }
-    return matched_ > 0;
+    return matched_ > 0 ? std::optional(0.0) : std::nullopt;
   }
 
   /// A match near the end suggests a cycle, so its continuation repeats.

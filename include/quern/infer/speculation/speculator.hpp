@@ -31,8 +31,7 @@ class FadingMean {
 
 class Speculator {
  public:
-  /// With the last id that makes 8 rows, which is as many as Cpu computes to the same bits as it does one.
-  static constexpr Index most_guesses = 7;
+  static constexpr Index most_guesses = most_exact_rows - 1;
 
   Speculator(const Draft& draft, Index vocab, Index chunk) : vocab_(vocab) {
     if (draft.make_reader_) {
@@ -44,28 +43,36 @@ class Speculator {
   }
 
   /// Each request has its own allowance, so that none pays for the losses or spends the savings of another.
-  void turn_to(const Generation& text) {
+  void select_request(const Generation& text) {
     if (text.request == request_) return;
     request_ = text.request;
-    spare_seconds_ = allowed_share * text.prefill_seconds + overdraft_steps * step_seconds_;
+    spare_seconds_ = allowed_share * text.prefill_seconds;
+    step_seconds_ = 0;
   }
 
-  /// Up to `most` ids that may follow the text: as many as promise the most tokens a second.
+  /// Up to `most` ids that may follow the text: as many as promise the most tokens a second, and as the request can
+  /// afford if all are wrong.
   std::vector<TokenId> guess(std::span<const TokenId> text, Index most) {
     std::vector<TokenId> ids;
     guesses_.clear();
-    if (most <= 0 || step_seconds_ == 0 || !drafter_->begin(text, spare_seconds_)) return ids;
+    if (most <= 0 || step_seconds_ == 0 || steps_with_guesses_ == longest_streak) return ids;
+    const std::optional<double> catching_up = drafter_->prepare(text, spare_seconds_ / 2);
+    if (!catching_up) return ids;
+    // Costs are in plain steps.
     const double row_cost = std::max(row_cost_.value(), 0.02),
                  guess_cost = drafter_->seconds_per_guess() / step_seconds_;
-    double chance = 1, tokens = 1, cost = 1;  // Costs are in plain steps.
+    const double most_cost = 1 + (spare_seconds_ - *catching_up) / step_seconds_;
+    double chance = 1, tokens = 1, cost = 1;
     while (std::ssize(ids) < most) {
-      if (!ids.empty() && chance * any_rate_.value() * cost < (row_cost + guess_cost) * tokens && guess_cost > 0) break;
+      const bool is_affordable = cost + guess_cost + row_cost <= most_cost;
+      const bool may_pay = ids.empty() || chance * any_rate_.value() * cost >= (row_cost + guess_cost) * tokens;
+      if (guess_cost > 0 && !(is_affordable && may_pay)) break;
       const std::optional<Guess> next = drafter_->next();
       if (!next || next->id >= vocab_) break;
       guesses_.push_back(*next);  // Even if it is not worth a row, the id that is drawn will show whether it was right.
       chance *= rates_[next->confidence].value();
       cost += guess_cost;
-      if (spare_seconds_ < 0 || chance * cost < margin * row_cost * tokens) break;
+      if (!is_affordable || chance * cost < margin * row_cost * tokens) break;
       ids.push_back(next->id);
       tokens += chance;
       cost += row_cost;
@@ -73,28 +80,28 @@ class Speculator {
     return ids;
   }
 
-  /// Learns from a step that checked so many guesses and drew these ids.
-  void record(Index checked, std::span<const TokenId> drawn, double guess_seconds, double pass_seconds) {
+  /// Learns from a step that had so many rows for guesses, and drew these ids.
+  void record(Index guess_rows, std::span<const TokenId> drawn, double guess_seconds, double pass_seconds) {
     for (std::size_t i = 0; i < std::min(drawn.size(), guesses_.size()); ++i) {
       const double right = drawn[i] == guesses_[i].id ? 1 : 0;
       rates_[guesses_[i].confidence].add(right, 1, 0.97);
       any_rate_.add(right, 1, 0.97);
     }
-    if (step_seconds_ == 0) spare_seconds_ += overdraft_steps * pass_seconds;
-    if (checked == 0) update_average(step_seconds_, pass_seconds);
-    const auto rows = static_cast<double>(checked);
+    steps_with_guesses_ = guess_rows > 0 ? steps_with_guesses_ + 1 : 0;
+    if (guess_rows == 0 || pass_seconds < step_seconds_) update_average(step_seconds_, pass_seconds);
+    const auto rows = static_cast<double>(guess_rows);
     row_cost_.add(std::clamp(pass_seconds / step_seconds_ - 1, 0.0, rows), rows, 0.98);
-    const double plain_seconds = checked == 0 ? pass_seconds : static_cast<double>(drawn.size()) * step_seconds_;
+    const double plain_seconds = guess_rows == 0 ? pass_seconds : static_cast<double>(drawn.size()) * step_seconds_;
     spare_seconds_ += (1 + allowed_share) * plain_seconds - guess_seconds - pass_seconds;
   }
 
  private:
-  // Guessing stops while it has lost more than this share of a request's time, and so many steps.
-  static constexpr double allowed_share = 0.02, overdraft_steps = 2;
-  static constexpr double margin = 1.15;  // by which a guess must beat its cost, since both are estimates
+  static constexpr double allowed_share = 0.03;  // of a request's time, which guessing may lose
+  static constexpr double margin = 1.15;         // by which a guess must beat its cost, since both are estimates
+  static constexpr Index longest_streak = 32;    // after which a plain step is timed again
 
   std::unique_ptr<Drafter> drafter_;
-  Index vocab_, request_ = -1;
+  Index vocab_, request_ = -1, steps_with_guesses_ = 0;
   std::vector<Guess> guesses_;
   std::array<FadingMean, confidence_levels> rates_;
   FadingMean any_rate_{0.7};

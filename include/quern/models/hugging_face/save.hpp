@@ -58,13 +58,17 @@ class WeightSaver {
     }
   }
 
-  void add_quantized(const TensorSpec& tensor, const QuantizedMatrix<B>& matrix) {
+  /// `again` gives the matrix once more when its turn comes, so that copies of all are never held at once.
+  void add_quantized(const TensorSpec& tensor, const QuantizedMatrix<B>& matrix,
+                     const std::function<QuantizedMatrix<B>()>& again) {
     constexpr ExpertsLayout layout = ExpertsLayout::mlx;
     const Tensor<B>& scales = matrix.scales;
-    add_parts(tensor, layout, ".weight", DType::u32, matrix.codes.shape()[1] / 4, [=] { return matrix.codes; });
-    add_parts(tensor, layout, ".scales", scales.dtype(), scales.shape()[1], [=] { return matrix.scales; });
-    add_parts(tensor, layout, ".biases", scales.dtype(), scales.shape()[1],
-              [=] { return matrix.offsets ? matrix.offsets : matrix.scales * -(1 << (matrix.bits - 1)); });
+    add_parts(tensor, layout, ".weight", DType::u32, matrix.codes.shape()[1] / 4, [=] { return again().codes; });
+    add_parts(tensor, layout, ".scales", scales.dtype(), scales.shape()[1], [=] { return again().scales; });
+    add_parts(tensor, layout, ".biases", scales.dtype(), scales.shape()[1], [=] {
+      const QuantizedMatrix<B> own = again();
+      return own.offsets ? own.offsets : own.scales * -(1 << (own.bits - 1));
+    });
     for (const RowPart& part : folder_parts(tensor, layout)) {
       layouts_.emplace_back(spelling_.name(part.name),
                             Json{{"group_size", matrix.group}, {"bits", matrix.bits}, {"mode", "affine"}});
@@ -155,8 +159,10 @@ void save_folder(const Decoder<B>& model, const std::filesystem::path& folder,
   for (const TensorSpec& tensor : tensors) {
     const auto codes =
         quantize && tensor.is_matrix() ? quantize(*model.find_matrix(tensor.layer())) : QuantizedMatrix<B>();
-    if (codes.codes) {
-      saver.add_quantized(tensor, codes);
+    if (codes.codes && options.quantization) {
+      saver.add_quantized(tensor, codes, [codes] { return QuantizedMatrix<B>(codes); });
+    } else if (codes.codes) {
+      saver.add_quantized(tensor, codes, [&] { return quantize(*model.find_matrix(tensor.layer())); });
     } else {
       saver.add_floats(tensor, [&] { return dense_weights(model, tensor); });
     }

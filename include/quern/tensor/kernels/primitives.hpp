@@ -11,6 +11,14 @@
 
 namespace quern {
 
+namespace detail {
+
+/// For up to so many tokens of a sequence, Cpu's kernels give each the bits that it would get alone. Speculative
+/// decoding relies on that.
+inline constexpr Index most_exact_rows = 8;
+
+}  // namespace detail
+
 /// How a float becomes an integer.
 enum class Rounding : std::uint8_t { toward_zero, nearest_even };
 

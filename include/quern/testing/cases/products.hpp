@@ -143,6 +143,9 @@ struct QuantizedCase {
   add_tiled_case(table, {{3, 8, 256}, bits, group, affine});
   table.cases.back().name += " with one NaN";
   table.cases.back().inputs[0].element = [](Random& random, Index at) { return at == 37 ? nan : random.normal(); };
+  add_tiled_case(table, {{1, 16, 64, quick && affine}, bits, group, affine});
+  table.cases.back().name += " with a large addend";
+  table.cases.back().inputs[3] = uniform({1, 16}, f32, 1e5, 1e6);
   add_tiled_case(table, {{2, 16, 128, quick}, bits, group, affine});
   table.cases.back().name += " with the largest sums";
   table.cases.back().inputs[0].element = [](Random&, Index at) {

@@ -136,9 +136,7 @@ inline void attend(Context& context, const kernel::Attention& work, const Array&
   const WideOutput out(context, work.out);
   const AttentionForward attention(work, pages, queries.data(), out.data());
   const AttentionLayout& layout = attention.layout();
-  // Guessed tokens are checked a few at a time, and must get the bits that they would one by one.
-  constexpr Index most_decoded_rows = 8;
-  if (layout.rows <= (work.mask.cached ? most_decoded_rows : lanes / 4)) {
+  if (layout.rows <= (work.mask.cached ? most_exact_rows : lanes / 4)) {
     AttentionDecode(work, pages, queries.data(), out.data()).run(context);
   } else {
     // A longer block of queries gathers its keys less often, and a shorter one spreads better over many threads.

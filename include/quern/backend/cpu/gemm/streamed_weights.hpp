@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "quern/backend/cpu/gemm/gemm.hpp"
+#include "quern/tensor/kernels/primitives.hpp"
 
 namespace QUERN_CPU_NAMESPACE {
 
@@ -16,8 +17,7 @@ static_assert(2 * most_packed <= packing_floats, "a slice is rounded up");
 
 /// Fewer rows would leave most lanes idle, and more repay the packing.
 inline bool suits_streamed_weights(Index rows, Index outputs, Index depth) {
-  // Up to 8 rows get the bits that each would alone, which speculative decoding relies on.
-  return rows > 8 && rows <= 160 && outputs >= 2 * rows && depth >= 256;
+  return rows > most_exact_rows && rows <= 160 && outputs >= 2 * rows && depth >= 256;
 }
 
 /// Rows of the matrix to fetch while a tile computes: `lines` cache lines with every `line_floats` steps.

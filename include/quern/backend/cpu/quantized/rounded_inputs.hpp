@@ -73,8 +73,8 @@ void round_run(const float* x, float largest, int zero_code, RoundedRun& run) {
   run.start = ((Dot::code_bias - zero_code) * sum) & Dot::start_bits;
 }
 
-/// Rounds `count` rows from `first` into [runs, count]. Rows past the product's last are zeros. So many runs in a row
-/// share a step, and the first of them has the start of all.
+/// Rounds `count` rows from `first` into [runs, count]. Rows past the product's last are zeros. Each `SharingRuns`
+/// neighbouring runs get one step, and the first of them holds the sum of their starts.
 template <int Bits, DotOfBytes Dot = ByteDot<Bits>, Index SharingRuns = 1>
   requires CodeWidth<Bits>
 void round_rows(const QuantizedProduct& product, Index first, Index count, RoundedRun* runs) {

@@ -13,8 +13,7 @@ inline constexpr Index tile_height = kernel::TiledMatmul::height;
 /// The most rows that share a pass over a tile. Their integer sums fill half of the registers.
 inline constexpr int most_tile_rows = lanes == tile_height ? 8 : 4;
 
-/// A tile's codes lie in planes that are far apart, so that a thread reads several long streams at once. A core fetches
-/// four of them half as fast again as one.
+/// A tile's codes lie in planes that are far apart, since a core reads four long streams about 50% faster than one.
 inline constexpr Index tile_planes = kernel::TiledMatmul::planes;
 
 struct WeightTile {

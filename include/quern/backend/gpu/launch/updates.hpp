@@ -17,7 +17,7 @@ namespace quern::detail::gpu_host {
 template <class T, std::invocable<std::span<const T>> Visit>
 void for_each_part(const std::vector<T>& items, Index capacity, const Visit& visit) {
   for (Index first = 0; first < std::ssize(items); first += capacity) {
-    visit(std::span(items).subspan(first, std::min(capacity, std::ssize(items) - first)));
+    visit(std::span(items).subspan(first, std::min<Index>(capacity, std::ssize(items) - first)));
   }
 }
 
