@@ -221,6 +221,8 @@ def test_template(bin_dir, tmp_path, name, subtests):
         "mistral_medium_3_5",
         "olmo3_instruct",
         "lfm2_2_5_v4",
+        "gemma4",
+        "gptoss",
     ],
 )
 def test_a_reply_is_read_back(bin_dir, tmp_path, name):

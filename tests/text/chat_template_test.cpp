@@ -211,6 +211,7 @@ TEST_CASE("a reply is read back in each family's spelling, and a broken call sta
         R"(<|tool_call|>[{"name": "f", "arguments": "{\"s\":\"1\",\"n\":[2,true,null]}"}]<|/tool_call|>)",
         ("<tool_call>\n<function=f>\n<parameter=s>\n1\n</parameter>\n<parameter=n>\n[2, true, "
          "null]\n</parameter>\n</function>\n</tool_call>"),
+        R"(<|tool_call>call:f{s:<|"|>1<|"|>,n:[2,true,None]}<tool_call|>)",
         R"([TOOL_CALLS]f[ARGS]{"s": "1", "n": [2, true, null]})",
         R"(<function_calls>f(s="1", n=[2, true, null])</function_calls>)",
         "<|tool_call_start|>[f(s='1', n=[2, True, None])]<|tool_call_end|>"}) {
@@ -223,6 +224,10 @@ TEST_CASE("a reply is read back in each family's spelling, and a broken call sta
         "<function_calls>f(s=range(9))</function_calls>", R"({"name": "f", "parameters": {}})"}) {
     CHECK(read(text) == ChatMessage{assistant, text});
   }
+  CHECK(read("<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>commentary to=functions.f "
+             "json<|message|>" +
+             call.arguments) == ChatMessage{assistant, "", "R", true, {call}});
+  CHECK(read("<|channel|>final<|message|>A") == ChatMessage{assistant, "A"});
   CHECK(read("<think>R") == ChatMessage{assistant, "", "R"});
 }
 

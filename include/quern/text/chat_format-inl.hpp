@@ -55,6 +55,8 @@ QUERN_INLINE ChatFormat ChatFormat::named(std::string_view name, const Tokenizer
   return format;
 }
 
+QUERN_INLINE bool ChatFormat::has_variable(std::string_view name) const { return writer_->mentions(name); }
+
 QUERN_INLINE std::string ChatFormat::text(const Conversation& conversation, const ChatContext& context,
                                           bool asks_for_reply) const {
   return writer_->text(conversation, context, asks_for_reply);

@@ -58,6 +58,9 @@ class ChatFormat {
   /// The end of a turn, if that is plain text to the tokenizer.
   const std::vector<std::string>& stop_strings() const { return stop_strings_; }
 
+  /// Whether its template reads a variable of this name, which ChatContext::variables can then set.
+  bool has_variable(std::string_view name) const;
+
   /// What transformers' apply_chat_template gives as text. It no longer tells messages from control tokens.
   std::string text(const Conversation& conversation, const ChatContext& context = {},
                    bool asks_for_reply = false) const;

@@ -7,12 +7,22 @@
 #include <string_view>
 #include <vector>
 
+#include "quern/text/chat/channels.hpp"
 #include "quern/text/chat/conversation.hpp"
 #include "quern/text/chat/reasoning_tags.hpp"
 #include "quern/text/jinja/from_json.hpp"
 #include "quern/text/jinja/parser.hpp"
 
 namespace quern::detail {
+
+/// Without a closing tag, calls last until the next opening one.
+inline constexpr std::array<TagPair, 7> call_tags{{{"<tool_call>", "</tool_call>"},
+                                                   {"<|tool_call|>", "<|/tool_call|>"},
+                                                   {"<|tool_call_start|>", "<|tool_call_end|>"},
+                                                   {"<|tool_call>", "<tool_call|>"},
+                                                   {"<function_calls>", "</function_calls>"},
+                                                   {"[TOOL_CALLS]", ""},
+                                                   {"<|python_tag|>", ""}}};
 
 class ReplyParser {
  public:
@@ -24,6 +34,13 @@ class ReplyParser {
   /// `open` is the tags of the reasoning that the prompt began, if it did.
   ChatMessage parse(std::string_view text, const TagPair* open, bool may_be_bare_json) {
     ChatMessage reply{.role = ChatRole::assistant};
+    if (open == nullptr && channels::open(text) && text.find(channels::body_tags.open) != nowhere) {
+      while (!text.empty()) {
+        const channels::Header header(take_until(text, channels::body_tags.open));
+        add_channel(header, take_until(text, channels::body_tags.close), reply);
+      }
+      return reply;
+    }
     if (const TagPair* own = open == nullptr ? reasoning_opened_by(text) : nullptr) {
       open = own;
       text = strip_left(text).substr(own->open.size());
@@ -50,6 +67,29 @@ class ReplyParser {
     return reply;
   }
 
+  /// Adds the calls that stand between a pair of tags. False, with nothing added, unless all are whole.
+  bool add_calls(std::string_view body, ChatMessage& reply) try {
+    body = strip(body);
+    const bool is_json =
+        body.starts_with('{') || (body.starts_with('[') && strip_left(body.substr(1)).starts_with('{'));
+    const Calls calls = is_json                                ? json_calls(json(body))
+                        : body.starts_with("<function=")       ? tagged_calls(body)
+                        : body.starts_with("call:")            ? Calls{gemma_call(body)}
+                        : body.find("[ARGS]") < body.find('(') ? Calls{mistral_call(body)}
+                                                               : python_calls(body);
+    reply.tool_calls.insert(reply.tool_calls.end(), calls.begin(), calls.end());
+    return !calls.empty();
+  } catch (const InputError&) {
+    return false;
+  }
+
+  /// Adds the text of one of gpt-oss's messages.
+  void add_channel(const channels::Header& header, std::string_view body, ChatMessage& reply) {
+    if (!header.function.empty() && Json::accept(body) && add_calls(message(header.function, "[ARGS]", body), reply))
+      return;
+    (header.is_reasoning ? reply.reasoning : reply.content) += body;
+  }
+
  private:
   using Value = jinja::Value;
   using Type = jinja::Type;
@@ -57,14 +97,6 @@ class ReplyParser {
   using Calls = std::vector<ToolCall>;
 
   static constexpr std::size_t nowhere = std::string_view::npos;
-
-  /// Without a closing tag, calls last until the next opening one.
-  static constexpr std::array<TagPair, 6> call_tags{{{"<tool_call>", "</tool_call>"},
-                                                     {"<|tool_call|>", "<|/tool_call|>"},
-                                                     {"<|tool_call_start|>", "<|tool_call_end|>"},
-                                                     {"<function_calls>", "</function_calls>"},
-                                                     {"[TOOL_CALLS]", ""},
-                                                     {"<|python_tag|>", ""}}};
 
   /// Takes the text before a mark, or all of it.
   static std::string_view take_until(std::string_view& text, std::string_view mark, bool leaves_mark = false) {
@@ -87,20 +119,6 @@ class ReplyParser {
     return {std::string(name), jinja::json_of(arguments), std::string(id)};
   }
 
-  bool add_calls(std::string_view body, ChatMessage& reply) try {
-    body = strip(body);
-    const bool is_json =
-        body.starts_with('{') || (body.starts_with('[') && strip_left(body.substr(1)).starts_with('{'));
-    const Calls calls = is_json                                ? json_calls(json(body))
-                        : body.starts_with("<function=")       ? tagged_calls(body)
-                        : body.find("[ARGS]") < body.find('(') ? Calls{mistral_call(body)}
-                                                               : python_calls(body);
-    reply.tool_calls.insert(reply.tool_calls.end(), calls.begin(), calls.end());
-    return !calls.empty();
-  } catch (const InputError&) {
-    return false;
-  }
-
   /// {"name": "f", "arguments": {...}}, or a list of those.
   Calls json_calls(const Value& given) {
     Calls calls;
@@ -118,6 +136,27 @@ class ReplyParser {
     std::string_view id = take_until(body, "[ARGS]");
     const std::string_view name = take_until(id, "[CALL_ID]");
     return call_of(strip(name), json(body), id);
+  }
+
+  /// call:f{key:<|"|>text<|"|>}, which is JSON but for its bare keys and its unescaped strings.
+  ToolCall gemma_call(std::string_view body) {
+    constexpr std::string_view quote = "<|\"|>", punctuation = "{}[],:";
+    take_until(body, ":");
+    const std::string_view name = take_until(body, "{", true);
+    std::string arguments;
+    while (!(body = strip_left(body)).empty()) {
+      if (body.starts_with(quote)) {
+        body.remove_prefix(quote.size());
+        arguments += print_json(take_until(body, quote));
+        continue;
+      }
+      const std::size_t size = std::min(body.find_first_of(punctuation), body.size());
+      const std::string_view word = strip(body.substr(0, size)), mark = body.substr(size, 1);
+      arguments += mark == ":" && !word.empty() ? print_json(word) : std::string(word == "None" ? "null" : word);
+      arguments += mark;
+      body.remove_prefix(size + mark.size());
+    }
+    return call_of(strip(name), json(arguments));
   }
 
   /// <function=f><parameter=key>value</parameter></function>

@@ -75,7 +75,7 @@ class TemplateWriter final : public ChatWriter {
   const TemplateStyle& style_with_tools() const { return variants_.back().style; }
   bool writes_calls_as_bare_json() const override { return style_with_tools().writes_calls_as_bare_json; }
 
-  bool mentions(std::string_view variable) const {
+  bool mentions(std::string_view variable) const override {
     return std::ranges::any_of(variants_, [&](const Variant& one) { return one.program->code.mentions(variable); });
   }
 

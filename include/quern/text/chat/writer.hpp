@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "quern/text/chat/marked_text.hpp"
@@ -24,6 +25,7 @@ class ChatWriter {
   virtual Written write(const Conversation& conversation, const ChatContext& context, Purpose purpose) const = 0;
   virtual std::string text(const Conversation& conversation, const ChatContext& context, bool cued) const = 0;
   virtual bool writes_calls_as_bare_json() const { return false; }
+  virtual bool mentions(std::string_view /*variable*/) const { return false; }
 };
 
 /// What a conversation has of tools.
