@@ -41,6 +41,7 @@ if(NOT QUERN_DATA_ONLY)
 endif()
 
 include(cmake/containers.cmake)
+include(cmake/serve.cmake)
 include(cmake/compiled-target.cmake)
 quern_add_compiled_targets(${PROJECT_SOURCE_DIR}/include)
 

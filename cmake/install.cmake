@@ -20,7 +20,7 @@ install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/quern-config-version.cmake
                                  COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 install(FILES cmake/quern-config.cmake cmake/compiled-target.cmake cmake/container-targets.cmake cmake/cuda-target.cmake
-              cmake/tpu-target.cmake ${PROJECT_BINARY_DIR}/quern-config-version.cmake
+              cmake/serve-target.cmake cmake/tpu-target.cmake ${PROJECT_BINARY_DIR}/quern-config-version.cmake
         DESTINATION ${quern_config_dir})
 
 if(TARGET quern)

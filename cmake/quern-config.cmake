@@ -27,6 +27,11 @@ if("arrow" IN_LIST quern_FIND_COMPONENTS)
   quern_add_arrow_target()
 endif()
 
+if("serve" IN_LIST quern_FIND_COMPONENTS)
+  include(${CMAKE_CURRENT_LIST_DIR}/serve-target.cmake)
+  quern_add_serve_target()
+endif()
+
 if(TARGET quern::mpi)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI QUIET COMPONENTS CXX) # Only a project that links the target needs it.

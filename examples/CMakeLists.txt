@@ -5,9 +5,14 @@ add_library(quern_containers STATIC quern/containers.cpp)
 target_link_libraries(quern_containers PRIVATE quern::compiled_data quern::compression)
 quern_use_program_flags(quern_containers)
 
+# Likewise for cpp-httplib's. It names no backend, so every preset builds the same file.
+add_library(quern_listener STATIC quern/listener.cpp)
+target_link_libraries(quern_listener PRIVATE quern::compiled quern::serve)
+quern_use_program_flags(quern_listener)
+
 file(GLOB program_sources CONFIGURE_DEPENDS quern/*.cpp)
-list(FILTER program_sources EXCLUDE REGEX "/containers[.]cpp$")
-quern_add_program(quern SOURCES ${program_sources} LIBRARIES quern::compiled quern_containers quern_cli11)
+list(FILTER program_sources EXCLUDE REGEX "/(containers|listener)[.]cpp$")
+quern_add_program(quern SOURCES ${program_sources} LIBRARIES quern::compiled quern_containers quern_listener quern_cli11)
 if(QUERN_ARROW)
   target_link_libraries(quern_containers PRIVATE quern::arrow)
   target_compile_definitions(quern_containers PRIVATE QUERN_ARROW)

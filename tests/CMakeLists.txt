@@ -31,6 +31,8 @@ endfunction()
 quern_add_tests(data-tests core io text data fuzz)
 quern_add_tests(op-tests tensor backend testing)
 quern_add_tests(training-tests nn optim models dist train infer eval)
+quern_add_tests(serve-tests serve)
+target_link_libraries(serve-tests PRIVATE quern::serve)
 
 if(QUERN_BUILD_EXAMPLES)
   quern_add_tests(program-tests program)

@@ -34,8 +34,8 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   keep_examples_whole(*app.get_formatter());
   app.footer("Example:\n  quern train --text book.txt --layers 2 --steps 300 --out runs/book");
-  for (const auto add : {add_train, add_finetune, add_eval, add_generate, add_chat, add_prepare, add_tokenize,
-                         add_inspect, add_convert, add_report, add_pull})
+  for (const auto add : {add_train, add_finetune, add_eval, add_generate, add_chat, add_serve, add_prepare,
+                         add_tokenize, add_inspect, add_convert, add_report, add_pull})
     add(app);
   add_config_flags(app);
   accept_hub_names(app);

@@ -10,9 +10,9 @@
 
 namespace quern::test::layers {
 
-constexpr std::array<std::string_view, 15> order{"core",    "io",   "text",   "data",    "tensor",
-                                                 "backend", "nn",   "models", "optim",   "dist",
-                                                 "infer",   "eval", "train",  "testing", "compiled"};
+constexpr std::array<std::string_view, 16> order{"core", "io",     "text",    "data",    "tensor", "backend",
+                                                 "nn",   "models", "optim",   "dist",    "infer",  "serve",
+                                                 "eval", "train",  "testing", "compiled"};
 
 auto level_of(const std::string& header) {
   return std::find(order.begin(), order.end(), header.substr(0, header.find_first_of("/."))) - order.begin();
@@ -27,6 +27,9 @@ bool may_include(const std::string& header, const std::string& included) {
   }
   if (included == "<pjrt_c_api.h>") return header.starts_with("backend/tpu/");
   if (included == "<mpi.h>" || included == "<nccl.h>") return header.starts_with("dist/");
+  if (included == "<httplib.h>") return header == "serve/http_listener.hpp";
+  if (included == "\"quern/serve/http_listener.hpp\"") return header == "serve/server.hpp";
+  if (included == "\"quern/serve/server.hpp\"") return false;
   if (included.starts_with("<nlohmann")) return header == "io/json.hpp";
   if (included.starts_with("<Eigen") || included.starts_with("<catch2") || included == "<regex>") return false;
   if (!included.starts_with("\"quern/")) return included.starts_with('<') && !included.starts_with("<quern");

@@ -256,6 +256,28 @@ Seeds checkpoint(const TempDir&) {
           {"\"val_loss\"", "\"lr\"", "\"lr_scale\""}};
 }
 
+Seeds request(const TempDir&) {
+  const std::string chat =
+      R"({"model": "m", "messages": [{"role": "developer", "content": [{"type": "text", "text": "s"}]},
+    {"role": "assistant", "content": null, "reasoning_content": "r", "tool_calls": [{"id": "1", "type": "function",
+      "function": {"name": "f", "arguments": "{\"x\": 1}"}}]}, {"role": "tool", "tool_call_id": "1", "content": "c"}],
+    "tools": [{"type": "function", "function": {"name": "f", "strict": true, "parameters": {"type": "object"}}}],
+    "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [{"function": {"name": "f"}}]}},
+    "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [1.5, "a"]}}},
+    "logprobs": true, "top_logprobs": 2, "max_completion_tokens": 9, "chat_template_kwargs": {"enable_thinking": false}})";
+  const std::string completion =
+      R"({"prompt": [[1, 2], "a"], "n": 2, "best_of": 2, "seed": -3, "temperature": 0.5, "top_p": 1,
+    "top_k": 4, "min_p": 0, "presence_penalty": -1, "repetition_penalty": 1.1, "logit_bias": {"7": -100}, "stop": ["a"],
+    "stream": true, "stream_options": {"include_usage": true}, "echo": false, "logprobs": 1, "suffix": "", "user": "u"})";
+  return {
+      {chat, files({"", completion}),
+       files({"", "",
+              R"(<think> r </think> a <tool_call>{"name": "f", "arguments": {}}</tool_call> b [TOOL_CALLS]f[ARGS]{})"}),
+       files({"", "", R"(<|channel>thought r<channel|><|tool_call>call:f{x:[1,<|"|>a<|"|>]}<tool_call|>)"}),
+       files({"", "", "<|channel|>analysis<|message|>r<|end|> to=functions.f<|message|>{}<|end|><|message|>a"})},
+      {"<tool_call>", "</tool_call>", "</think>", "<|python_tag|>", "<|end|>", "NaN", "\"refusal\"", "\"modalities\""}};
+}
+
 /// Numbers at the edges, JSON's words, and each short string of the inputs.
 void add_common_words(Seeds& seeds) {
   std::set<std::string> words{"-1",
@@ -289,9 +311,9 @@ void add_common_words(Seeds& seeds) {
 }  // namespace seeds
 
 Seeds seeds_for(const Target& target) {
-  constexpr std::array makers{
-      seeds::shards,        seeds::npy,   seeds::safetensors, seeds::tokenizer, seeds::config,
-      seeds::chat_template, seeds::jsonl, seeds::checkpoint,  seeds::gguf};  // in the order of targets()
+  constexpr std::array makers{seeds::shards, seeds::npy,           seeds::safetensors, seeds::tokenizer,
+                              seeds::config, seeds::chat_template, seeds::jsonl,       seeds::checkpoint,
+                              seeds::gguf,   seeds::request};  // in the order of targets()
   Seeds made = makers.at(&target - targets().data())(TempDir());
   seeds::add_common_words(made);
   return made;

@@ -15,7 +15,8 @@
 #include "quern/models/hugging_face/weight_files.hpp"
 #include "quern/models/open_weights.hpp"
 #include "quern/optim/state_file.hpp"
-#include "quern/text/chat/reply_parser.hpp"
+#include "quern/serve/api_request.hpp"
+#include "quern/text/chat/reply_stream.hpp"
 #include "quern/train/checkpoint_record.hpp"
 #include "quern/train/metrics.hpp"
 
@@ -239,6 +240,49 @@ void checkpoint(Trial& trial) {
   trial.attempt("metrics.jsonl", [&] { detail::read_metrics(read_file(trial.folder / "metrics.jsonl"), 100); });
 }
 
+void read_request(Trial& trial, const char* name, bool is_chat) {
+  trial.attempt(name, [&] {
+    try {
+      const auto request = detail::serve::RequestParser::parse(read_file(trial.folder / name), is_chat);
+      Trial::expect(request.n > 0 && !(is_chat ? request.messages.empty() : request.prompts.empty()),
+                    "it asks for a text");
+      Trial::expect(request.schema.empty() || Json::accept(request.schema), "a schema is JSON");
+      for (const auto& tool : request.tools) Trial::expect(Json::accept(tool.definition), "a tool is JSON");
+      detail::check_options(request.options);
+    } catch (const InputError& error) {
+      throw std::logic_error(std::string("a fault got past the parser, or names no field: ") + error.what());
+    } catch (const detail::serve::ApiError& error) {
+      Trial::expect(error.status() == 400 && Json::accept(error.body()), "a refusal is a 400 in JSON");
+      throw InputError(error.what());
+    }
+  });
+}
+
+ChatMessage streamed(std::string_view text, bool by_character) {
+  detail::ReplyStream stream(R"([{"type": "function", "function": {"name": "f"}}])", nullptr, true);
+  ChatMessage whole;
+  for (bool is_over = false; !is_over;) {
+    is_over = text.empty();
+    const std::size_t size = by_character && !is_over ? detail::utf8::character_at(text, 0).size : text.size();
+    const ChatMessage added = is_over ? stream.finish() : stream.push(text.substr(0, size));
+    text.remove_prefix(size);
+    whole.content += added.content;
+    whole.reasoning += added.reasoning;
+    whole.tool_calls.insert(whole.tool_calls.end(), added.tool_calls.begin(), added.tool_calls.end());
+  }
+  return whole;
+}
+
+void request(Trial& trial) {
+  read_request(trial, "chat", true);
+  read_request(trial, "completion", false);
+  trial.attempt("reply", [&] {
+    const std::string text = read_file(trial.folder / "reply");
+    detail::require(detail::utf8::is_valid(text), "a generated text is UTF-8");
+    Trial::expect(streamed(text, true) == streamed(text, false), "a reply is the same whole and in pieces");
+  });
+}
+
 /// A safetensors file may be given as a line of header and then its data, so that the header can change its length.
 std::string with_header_length(std::string_view content) {
   const std::uint64_t length = std::min(content.find('\n'), content.size());
@@ -263,7 +307,8 @@ const std::vector<Target>& targets() {
       {"checkpoint",
        {"checkpoint.json", "weights.safetensors", "optimizer.safetensors", "metrics.jsonl"},
        readers::checkpoint},
-      {"gguf", {"a.gguf"}, readers::gguf}};
+      {"gguf", {"a.gguf"}, readers::gguf},
+      {"request", {"chat", "completion", "reply"}, readers::request}};
   return all;
 }
 
