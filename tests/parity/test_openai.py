@@ -16,11 +16,20 @@ KEY = "sesame"
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": NAME, "temperature": 0, "max_tokens": 12}
+TEMPLATE_WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# The client says this of /v1/completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
-class Weather(pydantic.BaseModel):
-    town: str
-    unit: Literal["C", "F"]
+class Capital(pydantic.BaseModel):
+    town: Literal["Oslo", "Paris"]
+    is_large: bool
 
 
 def client_of(server, key=KEY):
@@ -112,10 +121,6 @@ def test_the_options_of_a_completion(client):
 
 
 def test_a_reply_is_parsed_into_its_schema(client):
-    class Capital(pydantic.BaseModel):
-        town: Literal["Oslo", "Paris"]
-        is_large: bool
-
     reply = client.chat.completions.parse(messages=QUESTION, response_format=Capital, **GREEDY | {"max_tokens": 60})
     assert isinstance(reply.choices[0].message.parsed, Capital)
     assert list(json.loads(reply.choices[0].message.content)) == ["town", "is_large"]
@@ -127,7 +132,7 @@ def test_errors_become_the_clients_exceptions(server, client):
     with pytest.raises(openai.NotFoundError) as refusal:
         client.chat.completions.create(messages=QUESTION, model="other")
     assert refusal.value.code == "model_not_found"
-    for field, value in [("tools", [openai.pydantic_function_tool(Weather)]), ("web_search_options", {}), ("top_p", 2)]:
+    for field, value in [("tools", [openai.pydantic_function_tool(Capital)]), ("web_search_options", {}), ("top_p", 2)]:
         with pytest.raises(openai.BadRequestError) as refusal:
             client.chat.completions.create(messages=QUESTION, **GREEDY, **{field: value})
         assert refusal.value.param == field
@@ -136,26 +141,42 @@ def test_errors_become_the_clients_exceptions(server, client):
     assert refusal.value.status_code == 413
 
 
-def test_tools_and_then_sigterm(bin_dir, granite):
-    tool = openai.pydantic_function_tool(Weather, name="weather", description="Tells the weather in a town.")
-    loose = {"type": "function", "function": tool["function"] | {"strict": False}}
+def test_a_forced_call_and_then_sigterm(bin_dir, smollm2, tmp_path):
+    (tmp_path / "tools.jinja").write_text(TEMPLATE_WITH_TOOLS)
+    with quern_server(bin_dir / "quern", smollm2, "--chat-template", tmp_path / "tools.jinja") as server:
+        chat = client_of(server).chat.completions
+        tool = openai.pydantic_function_tool(Capital, name="note")
+        choice = {"type": "function", "function": {"name": "note"}}
+        with chat.stream(messages=QUESTION, tools=[tool], tool_choice=choice, **GREEDY | {"max_tokens": 80}) as stream:
+            reply = stream.get_final_completion().choices[0].message
+        assert not reply.content
+        assert isinstance(reply.tool_calls[0].function.parsed_arguments, Capital)
+
+        messages = [*QUESTION, reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Noted."}]
+        asked = {"tools": [tool], "tool_choice": "none", "extra_body": {"ignore_eos": True}, **GREEDY}
+        chunks = chat.create(messages=messages, stream=True, **asked)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.slow
+def test_granite_calls_a_tool_and_reads_its_result(bin_dir, granite):
+    class Weather(pydantic.BaseModel):
+        town: str
+        unit: Literal["C", "F"]
+
+    strict = openai.pydantic_function_tool(Weather, name="weather", description="Tells the weather in a town.")
+    loose = {"type": "function", "function": strict["function"] | {"strict": False}}
     messages = [{"role": "user", "content": "What is the weather in Oslo, in C?"}]
     asked = {"model": "granite", "temperature": 0, "max_tokens": 60}
     with quern_server(bin_dir / "quern", granite, "--name", "granite") as server:
         chat = client_of(server).chat.completions
-        with chat.stream(messages=messages, tools=[tool], **asked) as stream:
-            choice = stream.get_final_completion().choices[0]
-        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
-        (call,) = choice.message.tool_calls
-        assert call.function.parsed_arguments == Weather(town="Oslo", unit="C")
-
+        for tool, mode in [(loose, "auto"), (strict, "auto"), (loose, "required")]:
+            with chat.stream(messages=messages, tools=[tool], tool_choice=mode, **asked) as stream:
+                choice = stream.get_final_completion().choices[0]
+            assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+            (call,) = choice.message.tool_calls
+            assert json.loads(call.function.arguments) == {"town": "Oslo", "unit": "C"}
         messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 C and rain"}]
-        forced = chat.create(messages=messages, tools=[loose], tool_choice="required", **asked).choices[0].message
-        assert Weather.model_validate_json(forced.tool_calls[0].function.arguments).town == "Oslo"
-
-        chunks = chat.create(messages=messages, tools=[loose], stream=True, **asked)
-        server.process.send_signal(signal.SIGTERM)
-        choices = [chunk.choices[0] for chunk in chunks]
-        assert "17" in "".join(choice.delta.content or "" for choice in choices)
-        assert choices[-1].finish_reason == "stop"
-        assert server.process.wait(30) == 0
+        assert "17" in chat.create(messages=messages, tools=[loose], **asked).choices[0].message.content
