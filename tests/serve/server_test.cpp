@@ -7,6 +7,7 @@
 #include <fstream>
 #include <iostream>
 
+#include "quern/models/decoder.hpp"
 #include "serve/parrot.hpp"
 #include "support/sanitizers.hpp"
 
@@ -67,8 +68,7 @@ const std::string endless = R"({"prompt": "a", "max_tokens": 1000000, "temperatu
 
 struct Running {
   explicit Running(const ServerLimits& limits = {})
-      : server(catalog_of(parrot, Parrot::context()), {.port = 0, .limits = limits}),
-        thread([this] { server.run(); }) {}
+      : server(catalog(), {.port = 0, .limits = limits}), thread([this] { server.run(); }) {}
   ~Running() {
     parrot.allow();
     server.stop();
@@ -80,7 +80,14 @@ struct Running {
     return eventually([&] { return Json::parse(body_of(exchange(get("/health"))))["pending"] == pending; });
   }
 
+  ModelCatalog catalog() const {
+    ModelCatalog models = catalog_of(parrot, Parrot::context());
+    models.add("tiny", tiny, format_of());
+    return models;
+  }
+
   Parrot parrot;
+  Decoder<Cpu> tiny{{.vocab = parrot.vocab(), .layers = 2, .width = 32, .context = 128}};
   Server server;
   std::thread thread;
 };
@@ -182,6 +189,15 @@ std::string fault_of(const Running& running, int number) {
       request["response_format"] = {{"type", "json_schema"}, {"json_schema", {{"schema", {{"const", number % 700}}}}}};
       expected = message(number % 700);  // There are more of these schemas than are kept.
       break;
+    case 5:
+      request.update({{"model", "tiny"}, {"max_tokens", 1 + number % 31}, {"ignore_eos", true}, {"stream", false}});
+      return running.exchange(post(request.dump())).find(message(R"("completion_tokens":)", 1 + number % 31, ',')) !=
+                     std::string::npos
+                 ? ""
+                 : text;
+    case 6:
+      request.update({{"model", "tiny"}, {"n", 2}, {"ignore_eos", true}, {"stream", true}});
+      return status_of(Client(running.server.port(), post(request.dump())).read("\r\n\r\n")) == "200" ? "" : text;
     default: break;
   }
   const std::string response = running.exchange(post(request.dump()));

@@ -101,6 +101,16 @@ TEST_CASE("a chat's logprobs give the bytes of a part of a character") {
   CHECK(scores[1]["top_logprobs"].size() == 3);
 }
 
+TEST_CASE("tools are refused if their calls could not be read back") {
+  const Parrot parrot;
+  ModelCatalog catalog;
+  std::string jinja = template_with_tools;
+  catalog.add("odd", parrot, format_of(jinja.replace(jinja.find("<tool_call>"), 11, "<tool_call>run ")));
+  Desk desk(std::move(catalog));
+  CHECK_THAT(desk.ask(saying("a", {{"tools", tools}}))["error"]["message"],
+             ContainsSubstring("cannot read tool calls"));
+}
+
 TEST_CASE("a schema or a demand for a call binds a reply, after any reasoning") {
   const Parrot parrot;
   Desk desk(catalog_of(parrot));

@@ -146,6 +146,7 @@ class RequestParser {
   }
 
   void read_biases(const RowField& field) {
+    if (field.entries().size() > 4096) field.refuse("has more than 4096 ids");
     for (const jinja::Entry& entry : field.entries()) {
       const std::string_view key = entry.key.view();
       TokenId id = 0;

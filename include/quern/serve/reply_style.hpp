@@ -44,13 +44,15 @@ class ReplyStyle {
     const std::size_t start = format.prompt(turns, {tools}).size();
     turns.push_back(
         {.role = ChatRole::assistant, .tool_calls = {{std::string(name), std::string(arguments), "a1b2c3d4e"}}});
-    std::vector<TokenId> ids = format.sequences(turns, {tools}).all.at(0).targets;
+    const ChatSequences written = format.sequences(turns, {tools});
+    require(!written.all.empty(), "it writes no reply");
+    std::vector<TokenId> ids = written.all.back().targets;
     ids.erase(ids.begin(), ids.begin() + std::min(start, ids.size()));
     std::erase(ids, ignored_label);
     ids.erase(std::ranges::find_first_of(ids, format.stop_ids()), ids.end());
     std::string text = format.tokenizer().decode(ids, {.continues = true});
     for (const std::string& stop : format.stop_strings()) text.resize(std::min(text.size(), text.find(stop)));
-    return std::string(strip(split_reasoning(text).answer));
+    return std::string(strip_right(split_reasoning(text).answer));
   }
 
   bool is_read_back(std::string_view text) const {
@@ -62,7 +64,7 @@ class ReplyStyle {
 
   void learn_calls(const ChatFormat& format) {
     std::string text = sample_call(format);
-    calls_are_bare_json = text.starts_with('{');
+    calls_are_bare_json = strip_left(text).starts_with('{');
     if (!is_read_back(text)) {
       why_no_tools = "quern cannot read tool calls as this model's chat template spells them";
       return;

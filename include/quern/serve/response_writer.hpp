@@ -52,6 +52,10 @@ class ResponseWriter {
       const auto& [text, scores, result] = news[index];
       Choice& choice = choices_[index];
       choice.scores.insert(choice.scores.end(), scores.begin(), scores.end());
+      for (const TokenScores& place : scores) held_scores_ += 1 + std::ssize(place.likeliest);
+      if (!streams_ && held_scores_ > most_held_scores)
+        throw ApiError(400, message("a response that is not streamed has at most ", most_held_scores, " logprobs"), {},
+                       "logprobs");
       if (!is_chat_) {
         choice.unsent.content += text;
       } else if (!text.empty()) {
@@ -83,6 +87,8 @@ class ResponseWriter {
   }
 
  private:
+  static constexpr Index most_held_scores = 1 << 19;  // Each takes about 500 bytes while it is being printed.
+
   struct Choice {
     std::unique_ptr<ReplyStream> stream;
     ChatMessage unsent;
@@ -173,7 +179,7 @@ class ResponseWriter {
   Random random_{unpredictable_bits()};
   Json envelope_;
   std::vector<Choice> choices_;
-  Index unfinished_, prompt_tokens_ = 0, cached_tokens_ = 0, completion_tokens_ = 0;
+  Index unfinished_, prompt_tokens_ = 0, cached_tokens_ = 0, completion_tokens_ = 0, held_scores_ = 0;
 };
 
 }  // namespace quern::detail::serve
