@@ -176,7 +176,8 @@ TEST_CASE("stopping finishes the pending requests and refuses new ones") {
 
 /// Sends one request of the soak, and returns what was wrong with its answer.
 std::string fault_of(const Running& running, int number) {
-  const std::string text = message("request ", number);
+  // Texts repeat, since the tokenizer's cache of words would otherwise grow to its own limit.
+  const std::string text = message("request ", number % 700);
   const bool streams = number % 20 < 10;
   Json request = saying(text, {{"stream", streams}, {"model", number % 3 == 0 ? "toolless" : "parrot"}});
   std::string expected = text;
@@ -200,7 +201,7 @@ std::string fault_of(const Running& running, int number) {
       return status_of(Client(running.server.port(), post(request.dump())).read("\r\n\r\n")) == "200" ? "" : text;
     default: break;
   }
-  const std::string response = running.exchange(post(request.dump()));
+  std::string response = running.exchange(post(request.dump()));
   if (status_of(response) != "200") return response;
   const std::string content = streams ? joined(events_in(body_of(response)), "content")
                                       : Json::parse(body_of(response))["choices"][0]["message"].value("content", "");

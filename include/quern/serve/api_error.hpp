@@ -16,6 +16,9 @@ class ApiError : public Error {
 
   int status() const { return status_; }
 
+  /// A copy for another thread. Plain copies share their message by a count that ThreadSanitizer cannot see.
+  ApiError unshared() const { return {status_, what(), code_, param_}; }
+
   std::string body() const {
     const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
     return print_json({{"error",

@@ -9,7 +9,6 @@
 #include <array>
 #include <cerrno>
 #include <condition_variable>
-#include <cstring>
 #include <functional>
 #include <list>
 #include <mutex>
@@ -26,7 +25,8 @@ class Connections {
  public:
   explicit Connections(const ServerLimits& limits) : limits_(limits) {
     std::array<int, 2> ends{};
-    if (::pipe(ends.data()) != 0) fail<SystemError>("serve: cannot make a pipe: ", std::strerror(errno));
+    if (::pipe(ends.data()) != 0)
+      fail<SystemError>("serve: cannot make a pipe: ", std::generic_category().message(errno));
     closing_ = Descriptor(ends[0]);
     keeps_open_ = Descriptor(ends[1]);
   }

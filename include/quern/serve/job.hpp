@@ -47,7 +47,7 @@ class Job {
   std::vector<Progress> take(Clock::duration patience) {
     std::unique_lock lock(mutex_);
     published_.wait_for(lock, patience, [&] { return is_worth_waking(); });
-    if (error_) throw ApiError(*error_);
+    if (error_) throw error_->unshared();
     return std::exchange(has_news_, false) ? std::exchange(news_, std::vector<Progress>(news_.size()))
                                            : std::vector<Progress>();
   }
@@ -70,7 +70,9 @@ class Job {
   }
 
   void fail(const ApiError& error) {
-    update(0, [&](Progress&) { error_ = error_.value_or(error); });
+    update(0, [&](Progress&) {
+      if (!error_) error_ = error.unshared();
+    });
     cancel();
     publish();
   }
