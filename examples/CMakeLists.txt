@@ -8,6 +8,7 @@ quern_use_program_flags(quern_containers)
 # Likewise for cpp-httplib's. It names no backend, so every preset builds the same file.
 add_library(quern_listener STATIC quern/listener.cpp)
 target_link_libraries(quern_listener PRIVATE quern::compiled quern::serve)
+target_compile_options(quern_listener PRIVATE $<$<CONFIG:Release>:-O1>) # None of the arithmetic is here.
 quern_use_program_flags(quern_listener)
 
 file(GLOB program_sources CONFIGURE_DEPENDS quern/*.cpp)
