@@ -11,6 +11,7 @@
 #include "quern/data/inspect.hpp"
 #include "quern/data/prepare/rows.hpp"
 #include "quern/data/shards/mapped_shards.hpp"
+#include "quern/infer/json_schema.hpp"
 #include "quern/models/hugging_face/peft.hpp"
 #include "quern/models/hugging_face/weight_files.hpp"
 #include "quern/models/open_weights.hpp"
@@ -19,6 +20,7 @@
 #include "quern/text/chat/reply_stream.hpp"
 #include "quern/train/checkpoint_record.hpp"
 #include "quern/train/metrics.hpp"
+#include "support/constrained.hpp"
 
 namespace quern::test::fuzz {
 
@@ -240,6 +242,17 @@ void checkpoint(Trial& trial) {
   trial.attempt("metrics.jsonl", [&] { detail::read_metrics(read_file(trial.folder / "metrics.jsonl"), 100); });
 }
 
+void schema(Trial& trial) {
+  static const Tokenizer bytes = Tokenizer::bytes().with_control_tokens({"</s>"});
+  static const TokenVocabulary vocabulary(bytes, {*bytes.find("</s>")});
+  std::optional<JsonSchema> compiled;
+  trial.attempt("schema.json", [&] { compiled.emplace(read_file(trial.folder / "schema.json"), vocabulary); });
+  for (std::uint64_t seed = 0; compiled && seed < 2; ++seed) {
+    const std::optional<std::string> text = random_document(compiled->hook(), bytes, seed, 200);
+    Trial::expect(!text || Json::accept(*text), "a document that ends is JSON");
+  }
+}
+
 void read_request(Trial& trial, const char* name, bool is_chat) {
   trial.attempt(name, [&] {
     try {
@@ -308,6 +321,7 @@ const std::vector<Target>& targets() {
        {"checkpoint.json", "weights.safetensors", "optimizer.safetensors", "metrics.jsonl"},
        readers::checkpoint},
       {"gguf", {"a.gguf"}, readers::gguf},
+      {"schema", {"schema.json"}, readers::schema},
       {"request", {"chat", "completion", "reply"}, readers::request}};
   return all;
 }
