@@ -11,6 +11,7 @@
 #include "commands.hpp"
 #include "generation_flags.hpp"
 #include "listener.hpp"
+#include "quern/text/unicode/strings.hpp"
 
 namespace program {
 namespace serve {
