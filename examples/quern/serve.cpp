@@ -64,10 +64,11 @@ void run(Flags flags) {
                   }).folder;
   Backend backend(flags.compute.backend_options());
   const auto model = flags.open_model(backend);
+  const auto drafter = flags.open_draft(backend);
   quern::ModelCatalog catalog;
   for (const auto& [name, folder] : adapters) {
     catalog.add(name, model, folder.empty() ? quern::Adapter<Backend>() : quern::load_adapter(model, folder),
-                flags.chat.format_for(flags.open_tokenizer(folder)), flags.engine_options());
+                flags.chat.format_for(flags.open_tokenizer(folder)), flags.engine_options(drafter));
     std::cerr << "serving " << name << '\n';
   }
   if (options.api_key.empty() && !options.host.starts_with("127.") && options.host != "::1" &&

@@ -32,7 +32,7 @@ class ReadAhead {
     ++steps_;
     if (runs_.empty()) return;
     std::span<const std::byte>& run = runs_.back();
-    const Index count = std::min(lines_per_step_ * line, std::ssize(run));
+    const Index count = std::min<Index>(lines_per_step_ * line, std::ssize(run));
     for (Index at = 0; at < count; at += line) __builtin_prefetch(run.data() + at, 0, 2);
     run = run.subspan(count);
     if (run.empty()) runs_.pop_back();
