@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "quern/infer/json_schema.hpp"
+#include "quern/io/json.hpp"
 
 namespace quern::test::schema_driver {
 
