@@ -68,7 +68,7 @@ def measure(options: argparse.Namespace, requests: Path, schema: Path) -> tuple[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, required=True, help="a model that has a chat template")
-    parser.add_argument("--bin", type=Path, default=Path("build/bench/bin"), help="where quern is")
+    parser.add_argument("--bin", type=Path, default=Path("build/release/bin"), help="where quern is")
     parser.add_argument("--tokens", type=int, default=256, help="the most in a run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=os.cpu_count())

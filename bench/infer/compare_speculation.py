@@ -21,8 +21,12 @@ CODE = """def grind(sacks, stone):
         print("ground", sack.weight, "kilograms of", sack.grain)
     return sum(batch.weight for batch in flour), len(flour)
 """
+TEXT = """A quern is a pair of round stones for grinding grain by hand. The lower stone stays still, and the upper one is
+turned with a wooden handle. Grain is poured through a hole in the middle, and flour comes out at the rim. One person could
+grind enough for a family's bread in about two hours a day, until water mills took over most of the work."""
 # The request, and the temperature.
 WORKLOADS = {
+    "quoting": (f"Repeat this text word for word:\n\n{TEXT}", 0.0),
     "editing code": (f"Rename the function to mill, and change nothing else:\n\n```python\n{CODE}```", 0.0),
     "explaining code": (f"Explain in plain words what this does:\n\n```python\n{CODE}```", 0.0),
     "an essay, greedy": ("Write an essay on the history of bread.", 0.0),
@@ -47,7 +51,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print("| Reply | Tokens/s | With drafts | Speed | Same text |\n|---|---|---|---|---|")
+    print(
+        "| Reply | Tokens/s | With drafts | Speed | Tokens that were guessed | Same text |\n|---|---|---|---|---|---|"
+    )
     for name, workload in WORKLOADS.items():
         rounds = [
             [generate(options, *workload, *flags) for flags in ([], ["--draft", options.draft])]
@@ -57,7 +63,8 @@ def main() -> None:
             statistics.median(run["decode_tokens_per_s"] for run in side) for side in zip(*rounds, strict=True)
         )
         same = all(without["ids"] == with_drafts["ids"] for without, with_drafts in rounds)
-        print(f"| {name} | {plain:.0f} | {drafted:.0f} | {drafted / plain:.2f}x | {same} |", flush=True)
+        guessed = statistics.median(run["accepted_tokens"] / len(run["ids"]) for _, run in rounds)
+        print(f"| {name} | {plain:.0f} | {drafted:.0f} | {drafted / plain:.2f}x | {guessed:.0%} | {same} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -175,7 +175,7 @@ def test_granite_calls_a_tool_and_reads_its_result(bin_dir, granite):
         for tool, mode in [(loose, "auto"), (strict, "auto"), (loose, "required")]:
             with chat.stream(messages=messages, tools=[tool], tool_choice=mode, **asked) as stream:
                 choice = stream.get_final_completion().choices[0]
-            assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+            assert (choice.finish_reason, choice.message.content) == ("tool_calls", "")
             (call,) = choice.message.tool_calls
             assert json.loads(call.function.arguments) == {"town": "Oslo", "unit": "C"}
         messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 C and rain"}]

@@ -51,7 +51,9 @@ TEST_CASE("a stream loses no text that only looks like a tag") {
   const std::string tagged = R"(<tool_call>{"name": "f", "arguments": {"x": "</tool_call>"}}</tool_call>)";
   CHECK(read(tagged, "") == ChatMessage{assistant, tagged});
   CHECK(read(tagged).tool_calls == std::vector<ToolCall>{{"f", R"({"x": "</tool_call>"})"}});
-  CHECK(read(R"(<tool_call>{"name": "f", "argu)") == ChatMessage{assistant, R"({"name": "f", "argu)"});
+  for (const char* broken :
+       {R"(<tool_call>{"name": "f", "argu)", "use <tool_call> and </tool_call> tags", "a [TOOL_CALLS] b"})
+    CHECK(read(broken) == ChatMessage{assistant, broken});
   CHECK(read("<think>R </thi") == ChatMessage{assistant, "", "R </thi"});
 }
 

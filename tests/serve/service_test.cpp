@@ -142,6 +142,48 @@ TEST_CASE("a schema or a demand for a call binds a reply, after any reasoning") 
   CHECK((mended["content"] == "Yes." && arguments_in(mended) == Json{{"n", 4}}));
 }
 
+TEST_CASE("a bound reply is whole, or says that it is not") {
+  const Parrot parrot;
+  Desk desk(catalog_of(parrot));
+  const auto bound_to = [](const Json& schema) {
+    return Json{{"type", "json_schema"}, {"json_schema", {{"name", "value"}, {"schema", schema}}}};
+  };
+  const Json tagged = bound_to({{"const", "use <tool_call> tags"}});
+  CHECK(desk.reply_to(saying("No.", {{"tools", tools}, {"response_format", tagged}}))["content"] ==
+        R"("use <tool_call> tags")");
+  CHECK(desk.ask(saying("No.", {{"response_format", tagged}, {"stop", "ta"}}))["choices"][0]["finish_reason"] ==
+        "length");
+
+  Json demand{{"tools", Json::array({tools[1]})}, {"tool_choice", "required"}};
+  for (const char* parameters : {"{}", R"({"description": "Anything"})"}) {
+    demand["tools"][0]["function"]["parameters"] = Json::parse(parameters);
+    CHECK(arguments_in(desk.reply_to(saying(call_of("nap", "[1]"), demand))).is_object());
+  }
+  demand["tools"][0]["function"]["parameters"] = {{"type", "array"}};
+  CHECK(desk.ask(saying("a", demand))["error"]["param"] == "tools");
+}
+
+TEST_CASE("a stream's choices open in order, with no logprobs") {
+  const Parrot parrot;
+  Desk desk(catalog_of(parrot));
+  const std::vector<Json> events = desk.ask(saying("Hi", {{"n", 3}, {"stream", true}, {"logprobs", true}}))["events"];
+  for (const int index : {0, 1, 2}) {
+    const Json& choice = events.at(index)["choices"][0];
+    CHECK((choice["index"] == index && choice["delta"]["role"] == "assistant" && choice["logprobs"].is_null()));
+  }
+}
+
+TEST_CASE("a client that leaves while a call is held back frees its slot") {
+  const Parrot parrot;
+  Desk desk(catalog_of(parrot, Parrot::context()));
+  const Json request = saying(call_of("nap", std::string(20'000, '1').c_str()), {{"tools", tools}, {"stream", true}});
+  std::string sent;
+  const auto response = desk.service.complete(request.dump(), true, [&] { return !sent.empty(); });
+  response.stream([&](std::string_view bytes) { return !(sent += bytes).empty(); });
+  CHECK_THAT(sent, ContainsSubstring("assistant") && !ContainsSubstring("[DONE]"));
+  CHECK(eventually([&] { return desk.service.engine().pending() == 0; }));
+}
+
 TEST_CASE("what cannot be honoured is refused by name") {
   const Parrot parrot;
   Desk desk(catalog_of(parrot));

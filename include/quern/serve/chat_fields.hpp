@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -99,6 +100,16 @@ inline std::string read_schema(const RowField& field) {
   return jinja::json_of(field.value());
 }
 
+/// A call's arguments are always an object. An empty schema says that there are none.
+inline std::string read_parameters(const std::optional<RowField>& field) {
+  std::string schema = field ? read_schema(*field) : "{}";
+  const Json json = Json::parse(schema);
+  if (json.empty()) return R"({"type": "object", "properties": {}, "additionalProperties": false})";
+  if (!json.contains("type")) return R"({"type": "object", )" + schema.substr(1);
+  if (field && json["type"] != "object") field->refuse("must have the type object");
+  return schema;
+}
+
 inline Tool read_tool(const RowField& field) {
   Members outer(field);
   outer.need("type");
@@ -113,10 +124,8 @@ inline Tool read_tool(const RowField& field) {
   function.text("description");
   function.finish();
   outer.finish({"cache_control"});
-  return {
-      std::string(name.text()), jinja::json_of(field.value()),
-      parameters ? read_schema(*parameters) : R"({"type": "object", "properties": {}, "additionalProperties": false})",
-      strict && read_flag(*strict)};
+  return {std::string(name.text()), jinja::json_of(field.value()), read_parameters(parameters),
+          strict && read_flag(*strict)};
 }
 
 inline std::vector<Tool> read_tools(const RowField& list) {

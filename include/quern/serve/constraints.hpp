@@ -92,6 +92,7 @@ class Constraints {
     }
     if (!vocabulary_) vocabulary_.emplace(tokenizer_, stop_ids_);
     lock.unlock();
+    const std::lock_guard turn(compiling_);  // A large schema takes tens of megabytes meanwhile.
     const JsonSchema compiled(schema, *vocabulary_, around);
     lock.lock();
     recent_.emplace_front(std::move(key), compiled);
@@ -104,7 +105,7 @@ class Constraints {
   Tokenizer tokenizer_;
   std::vector<TokenId> stop_ids_;
   const ReplyStyle& style_;
-  std::mutex mutex_;
+  std::mutex mutex_, compiling_;
   std::optional<TokenVocabulary> vocabulary_;  // made when it is first needed
   std::list<Recent> recent_;
 };

@@ -86,17 +86,18 @@ class HttpListener final : private httplib::Server {
     ::listen(svr_sock_, SOMAXCONN);  // With the library's backlog of 5, a burst of clients waits a second to connect.
   }
 
-  static void fill(httplib::Response& out, Response response) {
+  static void fill(httplib::Response& out, Response response, bool takes_chunks = true) {
     out.status = response.status;
     if (response.status == 401) out.set_header("WWW-Authenticate", "Bearer");
     if (response.status == 503) out.set_header("Retry-After", "1");
     if (!response.stream) return out.set_content(std::move(response.body), response.type);
-    out.set_chunked_content_provider(
-        response.type, [stream = std::move(response.stream)](auto, httplib::DataSink& sink) {
-          stream([&](std::string_view bytes) { return sink.write(bytes.data(), bytes.size()); });
-          sink.done();
-          return true;
-        });
+    const auto provide = [stream = std::move(response.stream)](std::size_t, httplib::DataSink& sink) {
+      stream([&](std::string_view bytes) { return sink.write(bytes.data(), bytes.size()); });
+      sink.done();
+      return true;
+    };
+    if (takes_chunks) return out.set_chunked_content_provider(response.type, provide);
+    out.set_content_provider(response.type, provide);
   }
 
   ApiError too_large() const {
@@ -125,7 +126,10 @@ class HttpListener final : private httplib::Server {
       body.append(bytes, size);
       return fits();
     });
-    if (is_whole) return fill(out, service_.complete(body, in.path == Service::chat_path, in.is_connection_closed));
+    if (is_whole) {
+      return fill(out, service_.complete(body, in.path == Service::chat_path, in.is_connection_closed),
+                  in.version != "HTTP/1.0");
+    }
     if (!fits() || out.status == 413) return fill(out, response_of(too_large()));
     fill(out, response_of({400, "the body is compressed or malformed, or did not arrive in time"}));
   }

@@ -25,6 +25,7 @@ class ResponseWriter {
         includes_usage_(request.includes_usage),
         has_logprobs_(request.options.top_scores.has_value()),
         allows_parallel_calls_(request.allows_parallel_calls),
+        is_bound_(!request.schema.empty() || request.tool_choice.demands),
         n_(request.n),
         choices_(plan.order.texts()),
         unfinished_(plan.order.texts()) {
@@ -36,7 +37,8 @@ class ResponseWriter {
     if (streams_ && includes_usage_) envelope_["usage"] = nullptr;
     for (Index index = 0; Choice& choice : choices_) {
       if (is_chat_) {
-        choice.stream = std::make_unique<ReplyStream>(plan.tools, plan.open_reasoning, plan.calls_are_bare_json);
+        choice.stream =
+            std::make_unique<ReplyStream>(plan.tools, plan.open_reasoning, plan.calls_are_bare_json, is_bound_);
       } else if (request.echoes) {
         const Prompt& prompt = request.prompts[index++ / n_];
         choice.unsent.content = prompt.text + format_.tokenizer().decode(prompt.ids);
@@ -68,6 +70,16 @@ class ResponseWriter {
   /// The events for what has been added since the last call, and the closing ones if it is finished.
   std::string events() {
     std::string text;
+    // OpenAI's client needs the choices to open in order, and would count an opening chunk's logprobs twice.
+    for (Index index = 0; is_chat_ && index < std::ssize(choices_); ++index) {
+      if (std::exchange(choices_[index].is_open, true)) break;
+      const Json opening{{"index", index},
+                         {"delta", {{"role", "assistant"}, {"content", ""}}},
+                         {"finish_reason", nullptr},
+                         {"logprobs", nullptr}};
+      envelope_["choices"] = Json::array({opening});
+      text += event_of(print_json(envelope_));
+    }
     for (Index index = 0; index < std::ssize(choices_); ++index) {
       Choice& choice = choices_[index];
       if (choice.is_closed || (choice.unsent == ChatMessage() && choice.finish.is_null())) continue;
@@ -120,7 +132,8 @@ class ResponseWriter {
   void finish(Index index, const Generation& result) {
     Choice& choice = choices_[index];
     if (is_chat_) append(choice, choice.stream->finish());
-    const bool is_cut = result.finish == FinishReason::max_tokens || result.finish == FinishReason::context;
+    const bool is_cut = result.finish == FinishReason::max_tokens || result.finish == FinishReason::context ||
+                        (is_bound_ && result.finish == FinishReason::stop_string);
     choice.finish = is_cut ? "length" : choice.calls > 0 ? "tool_calls" : "stop";
     completion_tokens_ += std::ssize(result.ids);
     if (index % n_ == 0) {
@@ -159,7 +172,6 @@ class ResponseWriter {
     }
     choice.unsent = {};
     choice.scores.clear();
-    choice.is_open = true;
     choice.is_closed = !choice.finish.is_null();
     return json;
   }
@@ -175,6 +187,7 @@ class ResponseWriter {
 
   const ChatFormat& format_;
   bool is_chat_, streams_, includes_usage_, has_logprobs_, allows_parallel_calls_;
+  bool is_bound_;  // to a schema or a call
   Index n_;
   Random random_{unpredictable_bits()};
   Json envelope_;

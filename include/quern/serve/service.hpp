@@ -6,6 +6,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -70,6 +71,7 @@ class Exchange {
     while (true) {
       const std::string events = writer_.events();
       if ((!events.empty() && !send(events)) || writer_.is_finished()) return job_->cancel();
+      if (events.empty() && client_has_left_()) return job_->cancel();  // while a call is held back
       await_news();
     }
   } catch (const ApiError& error) {
@@ -121,10 +123,14 @@ class Service {
 
   /// A stream's status is that of its first token, so a request that fails before then gets a plain error.
   Response complete(std::string_view body, bool is_chat, std::function<bool()> client_has_left) try {
+    // Parsing takes many times a body's size, so large ones take turns.
+    constexpr std::size_t large_body = std::size_t{64} << 10;
+    auto turn = body.size() > large_body ? std::unique_lock(parsing_) : std::unique_lock<std::mutex>();
     const ApiRequest request = RequestParser::parse(body, is_chat);
     Planner& planner = request.model ? planner_of(*request.model) : planners_.front();
     engine_.require_room(request.n * std::max<Index>(std::ssize(request.prompts), 1));  // before any tokenizing
     Plan plan = planner.plan(request);
+    turn = {};
     ResponseWriter writer(request, plan, planner.model());
     const auto exchange = std::make_shared<Exchange>(std::move(writer), std::move(plan.order), options_.limits,
                                                      std::move(client_has_left));
@@ -172,6 +178,7 @@ class Service {
   ServerOptions options_;
   std::list<Planner> planners_;
   Engine engine_;
+  std::mutex parsing_;
   std::time_t started_ = std::time(nullptr);
 };
 

@@ -13,14 +13,16 @@
 namespace quern::detail {
 
 /// Holds back whatever may yet become a tag, and each call until it is whole. The result does not depend on where the
-/// text is cut. Unlike ReplyParser, it gives a broken call as content without its tags.
+/// text is cut. A broken call is content, as it was written.
 class ReplyStream {
  public:
-  /// The arguments are ReplyParser's. Without tools, the tags of a call are ordinary text.
-  ReplyStream(std::string_view tools, const TagPair* open, bool may_be_bare_json)
+  /// The arguments are ReplyParser's. Without tools, the tags of a call are ordinary text, and
+  /// so they are after any content if `calls_come_first`.
+  ReplyStream(std::string_view tools, const TagPair* open, bool may_be_bare_json, bool calls_come_first = false)
       : parser_(tools),
         has_tools_(!tools.empty()),
         may_be_bare_json_(may_be_bare_json && has_tools_),
+        calls_come_first_(calls_come_first),
         state_(open != nullptr ? State::reasoning : State::start),
         tags_(open != nullptr ? *open : TagPair()) {}
 
@@ -102,6 +104,11 @@ class ReplyStream {
     return end != nowhere && enter(State::content, held_.find(tags_.close) + tags_.close.size());
   }
 
+  bool may_start_with(std::string_view tag) const {
+    const std::string_view text = strip_left(held_);
+    return !has_content_ && (text.starts_with(tag) || tag.starts_with(text));
+  }
+
   bool read_content() {
     if (follows_tag_ && !has_content_) drop_leading_whitespace();
     if (may_be_bare_json_ && !has_content_ && strip_left(held_).starts_with('{')) {
@@ -110,6 +117,7 @@ class ReplyStream {
     }
     std::size_t opening = nowhere, certain = held_.size();
     for (const TagPair& tags : std::span(call_tags).first(has_tools_ ? call_tags.size() : 0)) {
+      if (calls_come_first_ && !may_start_with(tags.open)) continue;
       certain = std::min(certain, start_of_partial(tags.open));
       if (held_.find(tags.open) >= opening) continue;
       opening = held_.find(tags.open);
@@ -117,7 +125,10 @@ class ReplyStream {
     }
     release(opening != nowhere ? opening : certain, added_.content);
     has_content_ = has_content_ || !added_.content.empty();
-    if (opening != nowhere) return enter(State::call, held_.find(tags_.open) + tags_.open.size());
+    if (opening != nowhere) {
+      call_opening_ = held_.substr(0, held_.find(tags_.open) + tags_.open.size());
+      return enter(State::call, call_opening_.size());
+    }
     if (is_over_ && !has_calls_) added_.content += std::exchange(held_, {});
     return false;
   }
@@ -139,7 +150,8 @@ class ReplyStream {
     if (!is_over_) return false;
     if (add_calls(held_)) return enter(State::content, held_.size());
     const std::size_t end = std::min(held_.find(mark), held_.size());
-    added_.content += strip(std::string_view(held_).substr(0, end));
+    added_.content.append(call_opening_).append(held_, 0, end + tags_.close.size());
+    has_content_ = true;
     return enter(State::content, end + tags_.close.size());
   }
 
@@ -161,11 +173,12 @@ class ReplyStream {
   }
 
   ReplyParser parser_;
-  bool has_tools_, may_be_bare_json_;
+  bool has_tools_, may_be_bare_json_, calls_come_first_;
   State state_;
   TagPair tags_;  // of the reasoning or call that is open
   channels::Header header_{""};
   std::string held_;
+  std::string call_opening_;  // the open call's tag, with the whitespace before it
   std::size_t searched_ = 0;
   ChatMessage added_;
   bool is_over_ = false, follows_tag_ = false, has_reasoning_ = false, has_content_ = false, has_calls_ = false;
