@@ -21,9 +21,12 @@ CODE = """def grind(sacks, stone):
         print("ground", sack.weight, "kilograms of", sack.grain)
     return sum(batch.weight for batch in flour), len(flour)
 """
-TEXT = """A quern is a pair of round stones for grinding grain by hand. The lower stone stays still, and the upper one is
-turned with a wooden handle. Grain is poured through a hole in the middle, and flour comes out at the rim. One person could
-grind enough for a family's bread in about two hours a day, until water mills took over most of the work."""
+TEXT = (
+    "A quern is a pair of round stones for grinding grain by hand. The lower stone stays still, and the upper one is "
+    "turned with a wooden handle. Grain is poured through a hole in the middle, and flour comes out at the rim. One "
+    "person could grind enough for a family's bread in about two hours a day, until water mills took over most of the "
+    "work."
+)
 # The request, and the temperature.
 WORKLOADS = {
     "quoting": (f"Repeat this text word for word:\n\n{TEXT}", 0.0),

@@ -70,6 +70,17 @@ def test_models(client):
     assert client.models.retrieve(NAME).id == NAME
 
 
+def test_the_clients_own_helper_gathers_several_streamed_choices(client):
+    # A newline is held back, so the choices that start with one show their first text after the others.
+    newline_or_a = {"198": 100, "49": 96}
+    asked = {"messages": QUESTION, **GREEDY, "temperature": 1, "max_tokens": 3, "n": 6, "seed": 0, "logprobs": True}
+    with client.chat.completions.stream(logit_bias=newline_or_a, **asked) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [choice.index for choice in choices] == list(range(6))
+    for choice in choices:
+        assert "".join(score.token for score in choice.logprobs.content) == choice.message.content
+
+
 def test_a_chat_is_the_same_whole_and_streamed(client):
     asked = {"messages": QUESTION, "logprobs": True, "top_logprobs": 2, **GREEDY}
     whole = client.chat.completions.create(**asked)
@@ -79,7 +90,7 @@ def test_a_chat_is_the_same_whole_and_streamed(client):
     assert all(score.logprob == score.top_logprobs[0].logprob > score.top_logprobs[1].logprob for score in scores)
     *chunks, last = client.chat.completions.create(stream=True, stream_options={"include_usage": True}, **asked)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.content
-    assert sum(len(chunk.choices[0].logprobs.content) for chunk in chunks) == len(scores)
+    assert sum(len(chunk.choices[0].logprobs.content) for chunk in chunks[1:]) == len(scores)
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
     assert last.usage.total_tokens == whole.usage.prompt_tokens + len(scores)
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
