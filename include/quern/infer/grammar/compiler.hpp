@@ -126,7 +126,7 @@ class Compiler {
   std::uint32_t array_rule(const Shape& shape) {
     if (shape.item_count.is_empty()) return none;
     ArrayRule rule{{}, limit_of(shape.item_count.least), limit_of(shape.item_count.most)};
-    for (Index index = 0; index <= std::min(std::ssize(shape.first_items), shape.item_count.most - 1); ++index)
+    for (Index index = 0; index <= std::min<Index>(std::ssize(shape.first_items), shape.item_count.most - 1); ++index)
       rule.items.push_back(place_of(shape.item(index)));
     return append(grammar_.arrays, std::move(rule));
   }

@@ -79,7 +79,9 @@ struct TokenIndex {
   }
 
   /// The tokens of at most so many whole characters that need no escape.
-  const TokenMask& plain_tokens(Index characters) const { return plain_[std::min(characters, std::ssize(plain_) - 1)]; }
+  const TokenMask& plain_tokens(Index characters) const {
+    return plain_[std::min<Index>(characters, std::ssize(plain_) - 1)];
+  }
 
   /// A literal text in which each control token is one symbol.
   std::u32string symbols_of(std::string_view text) const {
