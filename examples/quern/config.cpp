@@ -11,6 +11,7 @@
 
 #include "quern/io/atomic_file.hpp"
 #include "quern/io/json.hpp"
+#include "quern/train/pretraining/recipe.hpp"
 #include "quern/train/run_folder.hpp"
 #include "usage.hpp"
 
@@ -109,7 +110,9 @@ bool names_paths(const CLI::Option& option) {
 }
 
 std::string toml_of(const CLI::Option& option, const std::string& value) {
-  const bool is_path = names_paths(option) && value != "-" && (value != "bytes" || !option.check_name("--tokenizer"));
+  const bool is_path = option.check_name("--recipe") ? !quern::recipe_named(value)
+                                                     : names_paths(option) && value != "-" &&
+                                                           (value != "bytes" || !option.check_name("--tokenizer"));
   const bool is_number =
       (option.get_type_name() == "N" || option.get_type_name() == "X") && quern::detail::Json::accept(value);
   return is_number ? value : quern::detail::print_json(is_path ? std::filesystem::absolute(value).string() : value);

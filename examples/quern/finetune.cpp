@@ -143,8 +143,9 @@ void train(Flags& flags, Run& run) {
     return out / "model";
   };
   const auto recipe = flags.objective.aligns() ? quern::alignment_recipe : quern::finetuning_recipe;
+  const quern::UpdateRecipe rates = recipe(model.config(), run.uses_muon(), lora);
   Optimizer optimizer =
-      run.make_optimizer(model.parameters(), task.steps, recipe(model.config(), run.uses_muon(), lora));
+      run.make_optimizer(model.parameters(), quern::update_plan(rates, task.steps, run.warmup_steps(task.steps)));
   run.train(model, optimizer, task);
 }
 

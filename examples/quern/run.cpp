@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <iomanip>
 #include <iostream>
@@ -80,9 +79,19 @@ quern::InputOptions Run::choose_inputs(
 bool Run::will_resume() { return quern::on_any_rank(ranks_, folder_.will_resume()); }
 
 std::string Run::first_ranks(const std::string& text) {
-  std::array<char, 64> letters{};
-  text.copy(letters.data(), letters.size() - 1);
-  return quern::gather_values(ranks_, letters)[0].data();
+  const std::vector<char> letters = quern::gather_lists(ranks_, std::vector<char>(text.begin(), text.end()))[0];
+  return {letters.begin(), letters.end()};
+}
+
+double Run::seconds() {
+  return quern::gather_values(ranks_,
+                              std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count())[0];
+}
+
+bool Run::may_fit(const quern::DecoderConfig& config, const quern::TrainingBytesOptions& plan) {
+  const auto precision = quern::precision_named(flags_.compute.precision).value_or(quern::Precision::bf16);
+  const double needed = quern::training_bytes(config, completed(plan, precision)) + reserved_;
+  return !quern::on_any_rank(ranks_, needed > room_of_rank(backend_, place_.local_size));
 }
 
 quern::TrainingBytesOptions Run::completed(quern::TrainingBytesOptions plan, quern::Precision precision) const {
@@ -150,35 +159,37 @@ void Run::plan_memory(const quern::DecoderConfig& config, quern::TrainingBytesOp
       ". To try anyway, give --no-memory-check");
 }
 
-Optimizer Run::make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, Index steps,
-                              quern::UpdateRecipe recipe) {
+std::optional<Index> Run::warmup_steps(Index steps) const {
+  if (flags_.warmup < 0) return std::nullopt;
+  if (!flags_.resume || flags_.warmup <= steps) return flags_.warmup;
+  // A run that was stopped early has been told to end there.
+  std::cerr << "warning: the run ends before its warm-up of " << flags_.warmup << " steps, which is cut short\n";
+  return steps;
+}
+
+Optimizer Run::make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, quern::UpdatePlan plan) {
   using quern::detail::message;
-  quern::detail::require(recipe.muon || !flags_.muon_lr,
-                         "--muon-lr has no use with --optimizer adamw; give --adamw-lr");
-  recipe = {recipe.muon, flags_.muon_lr.value_or(recipe.muon_lr), flags_.adamw_lr.value_or(recipe.adamw_lr),
-            flags_.weight_decay};
-  std::optional<Index> warmup = flags_.warmup >= 0 ? std::optional(flags_.warmup) : std::nullopt;
-  if (flags_.resume && flags_.warmup > steps) {  // as when a run that was stopped early is told to end there
-    std::cerr << "warning: the run ends before its warm-up of " << flags_.warmup << " steps, which is cut short\n";
-    warmup = steps;
-  }
-  const quern::ScheduleOptions schedule = quern::usual_schedule(steps, warmup);
-  Optimizer optimizer(ranks_, {flags_.clip, quern::linear_schedule(schedule)});
-  quern::add_groups(optimizer, parameters, recipe);
+  quern::detail::require(plan.muon || !flags_.muon_lr, "--muon-lr has no use with --optimizer adamw; give --adamw-lr");
+  if (plan.muon && flags_.muon_lr) plan.muon->lr = *flags_.muon_lr;
+  if (flags_.adamw_lr) plan.set_adamw_lr(*flags_.adamw_lr);
+  if (flags_.weight_decay) plan.set_weight_decay(*flags_.weight_decay);
+  if (flags_.clip) plan.max_gradient_norm = *flags_.clip;
+  Optimizer optimizer(ranks_);
+  quern::configure(optimizer, parameters, plan);
   const auto needs_adamw = [](const auto& parameter) {
     return !parameter.frozen() && parameter.role() != quern::Role::hidden_matrix;
   };
-  if (recipe.muon && flags_.adamw_lr && std::ranges::none_of(parameters, needs_adamw))
+  if (plan.muon && flags_.adamw_lr && std::ranges::none_of(parameters, needs_adamw))
     std::cerr << "warning: --adamw-lr has no use when Muon trains an adapter; give --muon-lr\n";
 
-  adjustable_ = {{"--adamw-lr", message(recipe.adamw_lr)},
-                 {"--weight-decay", message(flags_.weight_decay)},
-                 {"--clip", message(flags_.clip)},
+  adjustable_ = {{"--adamw-lr", message(plan.adamw_lr())},
+                 {"--weight-decay", message(plan.weight_decay())},
+                 {"--clip", message(plan.max_gradient_norm)},
                  {"--precision", std::string(quern::name_of(precision_))},
-                 {"the schedule", message(schedule.warmup_steps, " steps of warm-up and ",
-                                          schedule.decay_steps.value_or(0), " of decay")}};
+                 {"the schedule", message(plan.schedule.warmup_steps, " steps of warm-up and ",
+                                          plan.schedule.decay_steps.value_or(0), " of decay")}};
   if (trains_in_int8()) adjustable_["the type of the activations"] = message(activation_type());
-  if (recipe.muon) adjustable_["--muon-lr"] = message(recipe.muon_lr);
+  if (plan.muon) adjustable_["--muon-lr"] = message(plan.muon->lr);
   return optimizer;
 }
 
@@ -238,6 +249,7 @@ void Run::train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task) 
   quern::CheckpointSettings settings{task.settings, adjustable_};
   settings.adjustable.insert(task.notes.begin(), task.notes.end());
   if (!task.base_checksum.empty()) settings.fixed_if_recorded["the checksum of the base model"] = task.base_checksum;
+  if (!task.recipe.empty()) settings.fixed_if_recorded[recipe_setting] = task.recipe;
   try {
     objectives.held_out ? folder_.train(model, optimizer, objectives.training, *objectives.held_out, loop, settings)
                         : folder_.train(model, optimizer, objectives.training, loop, settings);

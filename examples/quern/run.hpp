@@ -1,6 +1,7 @@
 // What the commands that train share: ranks, the output folder, signals, memory, the optimizer and the loop.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -25,6 +26,8 @@ using Optimizer = quern::ShardedOptimizer<Ranks, quern::Muon, quern::AdamW, Back
 
 using Model = quern::Decoder<Backend>;
 
+inline constexpr const char* recipe_setting = "the recipe";
+
 struct Objectives {
   quern::AnyObjective<Model> training;
   std::optional<quern::AnyObjective<Model>> held_out{};
@@ -44,6 +47,7 @@ struct Task {
   bool has_epochs = false;         ///< --steps excludes that flag
   std::string counted = "tokens";  ///< what the rate is of
   std::string base_checksum{};     ///< of the model that it starts from, if any
+  std::string recipe{};            ///< as JSON, for a new model
   /// Called on rank 0 with the run's folder. It writes the result, and returns its path.
   std::function<std::filesystem::path(const std::filesystem::path& out)> save{};
   /// Makes a checkpoint load as a model.
@@ -60,6 +64,8 @@ class Run {
 
   Run(const RunFlags& flags, Job& job);
 
+  /// They may be changed until the precision is chosen.
+  RunFlags& flags() { return flags_; }
   Backend& backend() { return backend_; }
   int ranks() const { return ranks_.size(); }
   bool leads() const { return ranks_.rank() == 0; }
@@ -73,9 +79,11 @@ class Run {
       const std::function<quern::AnySampleSource(const quern::InputOptions&)>& open);
 
   bool will_resume();
-  /// A short text as the first rank has it.
+  /// The seconds since the run was started, as the first rank counts them.
+  double seconds();
+  /// A text as the first rank has it.
   std::string first_ranks(const std::string& text);
-  /// One of the Task's notes in the checkpoint that the run will go on from; empty if there is none.
+  /// One of the Task's notes or settings in the checkpoint that the run will go on from; empty if there is none.
   std::string recorded_note(const std::string& name) {
     return first_ranks(folder_.recorded_setting(name).value_or(""));
   }
@@ -90,13 +98,17 @@ class Run {
   void plan_memory(const quern::DecoderConfig& config, quern::TrainingBytesOptions plan, bool may_adapt = false,
                    double merging = 0);
 
+  /// Whether every rank has room for a run, in the smallest precision that the flags allow.
+  bool may_fit(const quern::DecoderConfig& config, const quern::TrainingBytesOptions& plan);
+
   /// Counts the weights of another model toward the memory. Call it before `choose_precision`.
   void reserve(double bytes) { reserved_ += bytes; }
 
   bool uses_muon() const { return flags_.optimizer == "muon"; }
-  /// The flags override the recipe.
-  Optimizer make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, Index steps,
-                           quern::UpdateRecipe recipe);
+  /// What --warmup asks of a run of so many steps.
+  std::optional<Index> warmup_steps(Index steps) const;
+  /// The flags override the plan.
+  Optimizer make_optimizer(const std::vector<quern::Parameter<Backend>>& parameters, quern::UpdatePlan plan);
 
   /// Returns when all the steps have been taken and the result saved.
   void train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task);
@@ -117,7 +129,8 @@ class Run {
   /// Saves what a failing run has, but never over an earlier result.
   void rescue(const Task& task) const;
 
-  const RunFlags& flags_;
+  RunFlags flags_;
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   quern::TrainingRun folder_;
   quern::Placement place_;
   Backend backend_;

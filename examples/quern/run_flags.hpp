@@ -26,8 +26,8 @@ struct RunFlags {
   ComputeFlags compute{.precision = training_precision};
   std::string out{}, optimizer = "muon";
   Index seq = 256, batch = 16, steps = 1000, seed = 0, eval_every = 250, eval_tokens = 1 << 17, warmup = -1;
-  double val_fraction = 0.1, weight_decay = 0, clip = 1;
-  std::optional<double> muon_lr{}, adamw_lr{}, balancing_loss{};
+  double val_fraction = 0.1;
+  std::optional<double> muon_lr{}, adamw_lr{}, balancing_loss{}, weight_decay{}, clip{};
   Index sample_tokens = -1;  ///< -1 if not given
   bool recompute = false, no_memory_check = false;
 
@@ -58,12 +58,13 @@ struct RunFlags {
         ->capture_default_str();
     add_real(command, "--muon-lr", muon_lr, "Muon's peak learning rate; the default suits the command");
     add_real(command, "--adamw-lr", adamw_lr, "AdamW's peak learning rate; the default suits the command and model");
-    add_real(command, "--weight-decay", weight_decay, "Decay of the hidden matrices")->default_str(spelt(weight_decay));
-    add_real(command, "--clip", clip, "The largest gradient norm; 0 for no clipping")->default_str(spelt(clip));
+    add_real(command, "--weight-decay", weight_decay,
+             "Decay of the hidden matrices; the recipe's by default, or else 0");
+    add_real(command, "--clip", clip, "The largest gradient norm; 0 for no clipping")->default_str("1");
     add_real(
         command, "--balancing-loss", balancing_loss,
         "The weight of the loss that spreads tokens over experts; the model's own by default, or 0.01 for a new one");
-    add_count(command, "--warmup", warmup, "Steps of warm-up; a twentieth by default. The last half decays to 0", 0);
+    add_count(command, "--warmup", warmup, "Steps of warm-up; a twentieth by default", 0);
     command.add_flag("--recompute", recompute, "Compute each layer again in the backward pass, to save memory");
     command.add_flag("--no-memory-check", no_memory_check, "Start even if the run is not expected to fit in memory");
 

@@ -11,6 +11,8 @@
 #include "quern/quern.hpp"
 #include "quern/text/tokenizer/tokenizer_files.hpp"
 #include "run.hpp"
+#include "train_budget.hpp"
+#include "train_data.hpp"
 #include "train_flags.hpp"
 
 namespace program {
@@ -18,72 +20,115 @@ namespace train {
 
 using quern::detail::require;
 
-struct Data {
-  std::optional<quern::Tokenizer> tokenizer;
-  Index vocab;
-  quern::AnySequenceSource training, validation;
-  std::vector<quern::TokenId> stop_ids;  // what ends the documents, which need not be the tokenizer's end of text
+/// A run either goes on from a base, or makes a new model by a recipe.
+struct Origin {
+  std::optional<quern::ModelSource> base;
+  quern::Recipe recipe;
 };
 
-Data open_data(const Flags& flags, const std::optional<quern::ModelSource>& base, const quern::InputOptions& inputs) {
-  const CorpusFlags& corpus = flags.corpus;
-  corpus.require_one();
-  require(corpus.field.empty() || corpus.data.empty(), "--field is for --text; shards have no columns");
-  const quern::Dataset shards = corpus.data.empty() ? quern::Dataset{} : corpus.find(corpus.data, inputs);
-  const bool inherits = base && base->tokenizer_files.contains("tokenizer.json");
-  require(!inherits || flags.tokenizer.empty(), flags.init_from, " has its own tokenizer; leave out --tokenizer");
-  require(!base || inherits || !flags.tokenizer.empty() || !corpus.data.empty(), flags.init_from,
-          " has no tokenizer.json; name its tokenizer with --tokenizer");
-  const std::string name = inherits                      ? flags.init_from
-                           : !flags.tokenizer.empty()    ? flags.tokenizer
-                           : !corpus.data.empty()        ? shards.tokenizer.value_or("").string()
-                           : flags.teacher.model.empty() ? "bytes"
-                                                         : flags.teacher.tokenizer_path();
-  std::optional<quern::Tokenizer> tokenizer;
-  if (!name.empty()) tokenizer = name == "bytes" ? quern::Tokenizer::bytes() : quern::Tokenizer::load(name);
-  if (inherits || !flags.tokenizer.empty()) require_same_tokenizer(shards, *tokenizer, name);
-
-  const Index rows = base ? base->config.vocab : flags.model.vocab;
-  Index ids = tokenizer ? tokenizer->vocab() : rows;
-  if (base && tokenizer && tokenizer->text_vocab() <= rows) ids = std::min(ids, rows);
-  if (ids == 0) static_cast<void>(quern::PreadShards(shards.shards, shards.dtype));  // They may be no shards at all.
-  require(ids > 0, "these shards do not say what their vocabulary is; give --vocab or --tokenizer, or --text for text");
-  require(rows == 0 || rows >= ids, base ? "the model's vocabulary of " : "--vocab ", rows,
-          " is smaller than the tokenizer, which has ", ids, " ids");
-  const Index vocab = std::max(ids, rows);
-  const auto options = corpus.options(flags.run.seq, ids, tokenizer);
-  const auto all =
-      corpus.data.empty() ? corpus.open_text(*tokenizer, options, inputs) : corpus.open_shards(shards, options);
-  std::vector<quern::TokenId> stop_ids;
-  if (shards.end_of_text) stop_ids.push_back(*shards.end_of_text);
-  if (flags.val_data.empty()) {
-    const auto split = quern::split_validation(all, flags.run.val_fraction);
-    return {tokenizer, vocab, split.training, split.validation, stop_ids};
-  }
-  const quern::Dataset held_out = corpus.find(flags.val_data, inputs);
-  if (tokenizer) require_same_tokenizer(held_out, *tokenizer, name);
-  warn_of_leak(shards.shards, held_out.shards);
-  return {tokenizer, vocab, all, corpus.open_shards(held_out, options), stop_ids};
+/// A resumed run keeps the values that it began with, whatever a later release gives the same name. One whose
+/// checkpoint has no recipe is older than recipes.
+quern::Recipe choose_recipe(const Flags& flags, Run& run) {
+  if (!flags.init_from.empty()) return quern::Recipe::classic();
+  if (!run.will_resume()) return quern::load_recipe(flags.recipe.empty() ? "standard" : flags.recipe);
+  const std::string json = run.recorded_note(recipe_setting);
+  quern::Recipe recorded =
+      json.empty() ? quern::Recipe::classic() : quern::parse_recipe(json, "the checkpoint's recipe");
+  const bool is_named = quern::recipe_named(flags.recipe).has_value();
+  const bool has_moved = !is_named && !quern::detail::path_exists(flags.recipe) && !quern::recipe_named(recorded.name);
+  if (flags.recipe.empty() || has_moved || (is_named && flags.recipe == recorded.name)) return recorded;
+  const std::vector<std::string> changes = quern::detail::recipe_changes(recorded, quern::load_recipe(flags.recipe));
+  if (changes.empty()) return recorded;
+  quern::detail::fail("cannot resume with --recipe ", flags.recipe, ": the run began with the recipe ", recorded.name,
+                      is_named ? "" : ", in which " + changes[0]);
 }
 
-Model make_model(const Flags& flags, const std::optional<quern::ModelSource>& base, Index vocab, Run& run) {
-  quern::DecoderConfig config = base ? base->config : flags.model;
+quern::DecoderConfig model_config(const Flags& flags, const Origin& origin, Index vocab, Index layers) {
+  quern::DecoderConfig config = origin.base ? origin.base->config : flags.model;
   config.vocab = vocab;
-  if (!base) {
-    config.context = flags.run.seq;
-    config.family = quern::family_named(flags.family);
-    require(config.experts.count == 0 || config.family != quern::ModelFamily::llama,
-            "--experts needs --family qwen3_moe or gemma4");
-    config = config.usual();
-  }
+  if (origin.base) return config;
+  config.layers = layers;
+  config.context = flags.run.seq;
+  quern::Recipe recipe = origin.recipe;
+  if (!flags.family.empty()) recipe.family = quern::family_named(flags.family);
+  require(config.experts.count == 0 || recipe.family == quern::family_named("qwen3_moe") ||
+              recipe.family == quern::family_named("gemma4"),
+          "--experts needs --family qwen3_moe or gemma4");
+  return recipe.config(config);
+}
+
+Model make_model(const Flags& flags, const Origin& origin, const quern::DecoderConfig& config, Run& run) {
   const Index tokens = quern::Shape{run.micro_batch(), flags.run.seq}.size();
   run.choose_precision(config, {.tokens = tokens});
   run.plan_memory(config, {.tokens = tokens});
   const quern::DType precision = run.activation_type();
   const bool int8 = run.trains_in_int8();
-  if (base) return quern::load_from_source(*base, {.precision = precision, .int8_training = int8}, run.backend());
-  const auto seed = static_cast<std::uint64_t>(flags.run.seed);
-  return Model(config, {.seed = seed, .precision = precision, .int8_training = int8}, run.backend());
+  if (origin.base)
+    return quern::load_from_source(*origin.base, {.precision = precision, .int8_training = int8}, run.backend());
+  return Model(config,
+               {.seed = static_cast<std::uint64_t>(flags.run.seed),
+                .precision = precision,
+                .int8_training = int8,
+                .initialization = origin.recipe.initialization_for(config)},
+               run.backend());
+}
+
+Optimizer make_optimizer(const Origin& origin, const Model& model, Index steps, Run& run) {
+  const std::optional<Index> warmup = run.warmup_steps(steps);
+  const Index tokens = quern::Shape{run.flags().batch, run.flags().seq}.size();
+  return run.make_optimizer(
+      model.parameters(),
+      origin.base ? quern::update_plan(quern::pretraining_recipe(model.config(), run.uses_muon(), true), steps, warmup)
+                  : origin.recipe.updates(model.config(), {steps, tokens, run.uses_muon(), warmup}));
+}
+
+/// Sets what the task minimises.
+void set_objectives(Task& task, const Flags& flags, const Data& data, Index sampled_steps, Run& run) {
+  flags.teacher.teach(task, data.training, data.validation, run.flags().eval_tokens, run);
+  if (sampled_steps == 0 || !flags.teacher.model.empty()) return;
+  task.objectives = [&data, sampled_steps](const Model&) {
+    return Objectives{quern::SampledSoftmax(data.training, sampled_steps), {}, data.validation};
+  };
+}
+
+/// The mean pace of a run, from trials with the sampled softmax and without.
+quern::Pace time_trials(const Flags& flags, const Origin& origin, const Data& data, const quern::DecoderConfig& config,
+                        double seconds, Run& run) {
+  constexpr Index long_run = 1 << 30;
+  Model model = make_model(flags, origin, config, run);
+  model.recompute_activations(flags.run.recompute);
+  Optimizer optimizer = make_optimizer(origin, model, std::max<Index>(flags.run.warmup, 100), run);
+  const auto trial = [&](Index sampled_steps, double share) {
+    Task task;
+    set_objectives(task, flags, data, sampled_steps, run);
+    quern::TrainOptions loop{
+        .batch_size = run.flags().batch, .micro_batch = run.micro_batch(), .prefetch = !flags.corpus.data.empty()};
+    if (sampled_steps == 0) loop.validation = data.validation;
+    quern::Pace pace = quern::time_steps(model, optimizer, task.objectives(model).training, loop, share * seconds);
+    // A teacher takes about as long to validate as to teach.
+    if (!flags.teacher.model.empty())
+      pace.validated_token = pace.step / static_cast<double>(loop.batch_size * flags.run.seq);
+    return pace;
+  };
+  const double sampled = static_cast<double>(origin.recipe.sampled_softmax_steps(config.vocab, long_run)) / long_run;
+  quern::Pace pace = trial(0, 1 - sampled);
+  if (sampled > 0) pace.step += sampled * (trial(long_run, sampled).step - pace.step);
+  return pace;
+}
+
+/// Settles the layers, batch and steps of a run that has a budget, and returns the Task's notes.
+quern::Settings follow_budget(Flags& flags, const Origin& origin, const Data& data, Run& run) {
+  if (run.will_resume()) return resume_budget(flags, run);
+  if (flags.budget == 0) return {};
+  const auto measure = [&](const quern::DecoderConfig& config, Index batch, double seconds) {
+    run.flags().batch = batch;
+    return time_trials(flags, origin, data, config, seconds, run);
+  };
+  return spend_budget(flags, run,
+                      {.training_tokens = data.training.size() * flags.run.seq,
+                       .validation_tokens = data.validation.size() * flags.run.seq,
+                       .model = [&](Index layers) { return model_config(flags, origin, data.vocab, layers); },
+                       .measure = measure});
 }
 
 std::optional<quern::ModelSource> open_base(const Flags& flags) {
@@ -105,18 +150,18 @@ std::optional<quern::ModelSource> open_base(const Flags& flags) {
 void train_decoder(Flags flags, Run& run) {
   if (!flags.init_from.empty()) resolve_whole_model(flags.init_from);
   flags.teacher.resolve();
-  const std::optional<quern::ModelSource> base = open_base(flags);
+  const Origin origin{open_base(flags), choose_recipe(flags, run)};
+  const std::optional<quern::ModelSource>& base = origin.base;
   const quern::InputOptions inputs =
       run.choose_inputs([&](const quern::InputOptions& tried) { return flags.corpus.files(tried); },
                         [&](const quern::InputOptions& tried) { return open_data(flags, base, tried).training; });
   const Data data = open_data(flags, base, inputs);
   require(flags.run.sample_tokens <= 0 || data.tokenizer, "--sample-tokens needs a tokenizer");
   flags.teacher.prepare(data.tokenizer, data.vocab, flags.run.out, run);
-  const Model model = make_model(flags, base, data.vocab, run);
-
-  Optimizer optimizer =
-      run.make_optimizer(model.parameters(), flags.run.steps,
-                         quern::pretraining_recipe(model.config(), run.uses_muon(), base.has_value()));
+  const quern::Settings notes = follow_budget(flags, origin, data, run);
+  const Index steps = run.flags().steps;
+  const Model model = make_model(flags, origin, model_config(flags, origin, data.vocab, flags.model.layers), run);
+  Optimizer optimizer = make_optimizer(origin, model, steps, run);
 
   quern::Settings settings = settings_of(model.config());
   // Runs of the first release were all of Llamas, and do not say so.
@@ -134,22 +179,25 @@ void train_decoder(Flags flags, Run& run) {
   quern::Settings details{
       {"the training files", listed(flags.corpus.data.empty() ? flags.corpus.text : flags.corpus.data)}};
   if (base) details["--init-from"] = flags.init_from;
+  if (!base) details["--recipe"] = origin.recipe.name;
   std::optional<Sampling> sampling;
   const auto prompt = [&] {
     return prompt_in(quern::detail::sample_of(data.validation.size() > 0 ? data.validation : data.training, 0), 16);
   };
   if (data.tokenizer) sampling = Sampling{*data.tokenizer, {.temperature = 0.8, .ignore_eos = true}, prompt};
   Task task{
-      .steps = flags.run.steps,
+      .steps = steps,
       .settings = settings,
       .details = details,
+      .notes = notes,
       .sampling = sampling,
       .evaluate_first = base.has_value(),
       .prefetch = !flags.corpus.data.empty(),
       .base_checksum = base ? model.source()->checksum : "",
+      .recipe = base ? "" : quern::to_json(origin.recipe),
       .save = save,
       .describe = [&](const auto& checkpoint) { quern::describe_model(model, checkpoint, written, data.stop_ids); }};
-  flags.teacher.teach(task, data.training, data.validation, flags.run.eval_tokens, run);
+  set_objectives(task, flags, data, origin.recipe.sampled_softmax_steps(data.vocab, steps), run);
   run.train(model, optimizer, task);
 }
 
@@ -159,10 +207,15 @@ void add_train(CLI::App& app) {
   const auto flags = std::make_shared<train::Flags>();
   CLI::App& command = *app.add_subcommand("train", "Train a model on text or token shards");
   flags->add_to(command);
-  command.footer("Example:\n  quern train --text book.txt --layers 2 --seq 64 --batch 32 --steps 300 --out runs/book");
+  command.footer(
+      "Example:\n  quern train --text book.txt --layers 2 --seq 64 --batch 32 --steps 300 --out runs/book\n"
+      "  quern train --data prepared --recipe fast --budget 30m --out runs/best");
   command.callback([flags, &command] {
     pin_model(command, "--init-from", flags->init_from);
     pin_model(command, "--teacher", flags->teacher.model);
+    for (const CLI::Option* option : command.parse_order()) flags->given.insert(option->get_name());
+    quern::detail::require(flags->budget > 0 || !flags->given.contains("--budget"),
+                           "--budget needs a time above 0, such as 30m");
     flags->run.config = config_of(command);
     launch(flags->run, [&](Run& run) { train::train_decoder(*flags, run); });
   });

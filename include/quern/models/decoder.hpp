@@ -56,6 +56,9 @@ class Decoder : public Module<B> {
   /// This loss does not shift labels, so with these it would teach the model to copy its input.
   Loss<B> loss(const UnshiftedBatch&) const = delete;
 
+  /// The loss with a softmax over only these distinct ids, which must include every label. It is below the true loss.
+  Loss<B> sampled_loss(const Batch& padded, std::span<const TokenId> candidates) const;
+
   /// The log-probability [rows, length] of each of the batch's labels, or 0 where a label carries no weight.
   Tensor<B> log_probabilities(const Batch& batch, double temperature = 1) const;
 
@@ -120,6 +123,10 @@ class Decoder : public Module<B> {
   /// `longest` is the length that RoPE is scaled for, and `counted` is as in SequenceLayout.
   Flow read(const Batch& batch, const Tensor<B>& wanted, Index longest, const Tensor<B>& counted = {},
             const detail::TokenPaths<B>& paths = {}) const;
+
+  /// A loss whose sum `score` makes of the final states and their labels.
+  template <std::invocable<const Tensor<B>&, const std::vector<TokenId>&> Score>
+  Loss<B> loss_by(const Batch& padded, const Score& score) const;
 
   /// What the head multiplies: the `wanted` rows of [sequences * length, width], or all of them.
   Tensor<B> final_states(const Batch& batch, const Tensor<B>& wanted, Index longest) const {
@@ -298,6 +305,23 @@ auto Decoder<B>::read(const Batch& batch, const Tensor<B>& wanted, Index longest
 
 template <Backend B>
 Loss<B> Decoder<B>::loss(const Batch& padded) const {
+  return loss_by(padded, [&](const Tensor<B>& states, const std::vector<TokenId>& labels) {
+    return cross_entropy(head_, states, op_.upload(labels, {std::ssize(labels)}), architecture().head.cap);
+  });
+}
+
+template <Backend B>
+Loss<B> Decoder<B>::sampled_loss(const Batch& padded, std::span<const TokenId> candidates) const {
+  return loss_by(padded, [&](const Tensor<B>& states, const std::vector<TokenId>& labels) {
+    const Tensor<B> places = op_.upload(detail::places_among(candidates, labels, vocab()), {std::ssize(labels)});
+    const Tensor<B> ids = op_.upload(candidates, {std::ssize(candidates)});
+    return sampled_cross_entropy(head_, ids, states, places, architecture().head.cap);
+  });
+}
+
+template <Backend B>
+template <std::invocable<const Tensor<B>&, const std::vector<TokenId>&> Score>
+Loss<B> Decoder<B>::loss_by(const Batch& padded, const Score& score) const {
   check_batch(padded, vocab());
   const Batch batch = detail::without_padding<B>(padded);
   const detail::ScoredTokens<B> scored(batch);
@@ -308,8 +332,7 @@ Loss<B> Decoder<B>::loss(const Batch& padded) const {
     counted = op_.cast(op_.upload(detail::unpadded_tokens(batch), {std::ssize(batch.inputs), 1}), wide);
   // As in transformers, the batch's longest sequence, padding included, sets the frequencies for all.
   const Flow flow = read(batch, scored.rows.empty() ? Tensor<B>() : list(scored.rows), longest_in(padded), counted);
-  Loss<B> loss{cross_entropy(head_, before_head(flow.x), list(scored.labels), architecture().head.cap),
-               batch.supervised()};
+  Loss<B> loss{score(before_head(flow.x), scored.labels), batch.supervised()};
   if (!counted) return loss;
   // It is a mean, and a term is a sum over the labels. The counts are data, so that every step is the same program.
   const Tensor<B> rows = op_.maximum(op_.sum(flow.load.choices) / config_.experts.per_token, 1);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "quern/data/batch.hpp"
@@ -59,6 +60,23 @@ inline std::vector<float> unpadded_tokens(const Batch& batch) {
     flags[at] = precedes_one || batch.labels[at] != ignored_label ? 1 : 0;
   }
   return flags;
+}
+
+/// Each label's place among the candidates.
+inline std::vector<TokenId> places_among(std::span<const TokenId> candidates, std::vector<TokenId> labels,
+                                         Index vocab) {
+  std::vector<TokenId> places(vocab, ignored_label);
+  for (TokenId place = 0; const TokenId id : candidates) {
+    require(id >= 0 && id < vocab && places[id] == ignored_label, "the candidate ", id,
+            " is given twice, or is outside the vocabulary of ", vocab);
+    places[id] = place++;
+  }
+  for (TokenId& label : labels) {
+    if (label == ignored_label) continue;
+    require(places[label] != ignored_label, "the label ", label, " is not among the candidates");
+    label = places[label];
+  }
+  return labels;
 }
 
 /// The tokens that have a label, and their labels. `rows` is empty where picking them would spare nothing.

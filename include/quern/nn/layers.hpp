@@ -24,9 +24,9 @@ class Linear {
  public:
   Linear(ParameterFactory<B>& make, const std::string& name, Index inputs, Index outputs,
          const LinearOptions& options = {})
-      : weight_(make.matrix(
-            name, Role::hidden_matrix, {outputs, inputs},
-            {options.gain / std::sqrt(inputs), options.row_blocks, options.keeps_floats, options.feeds_softmax})) {
+      : weight_(make.matrix(name, Role::hidden_matrix, {outputs, inputs},
+                            {options.gain / std::sqrt(inputs), options.row_blocks, options.keeps_floats,
+                             options.feeds_softmax, 1, options.place})) {
     if (options.bias) bias_ = make.constant(name + ".bias", Role::bias, {outputs}, 0);
   }
   Linear(ParameterFactory<B>& make, const std::string& parent, const LinearSpec& spec)

@@ -119,8 +119,18 @@ Tensor<B> cross_entropy(const WeightMatrix<B>& head, const Tensor<B>& x, const T
   return op.sum(detail::composed_losses("cross_entropy", head, x, labels, {.cap = cap}, true));
 }
 
-/// Likewise each label's log-probability [tokens], which is 0 for a negative label. The head never multiplies in int8
-/// here, since objectives take differences of these, which its errors would swamp.
+/// The same with a softmax over only the `ids` [candidates] of a head of floats. Each label is a place among them.
+template <Backend B>
+Tensor<B> sampled_cross_entropy(const WeightMatrix<B>& head, const Tensor<B>& ids, const Tensor<B>& x,
+                                const Tensor<B>& labels, double cap = 0) {
+  detail::require(detail::is_plain_head(head), "a sampled softmax needs a head of floats with no adapter");
+  if (cap == 0 && head.multiplies_in_int8())
+    return detail::MatrixAccess<B>::loss_in_int8(head, x, labels, head.rows(ids));
+  return Op<B>(x.backend()).linear_cross_entropy(x, head.rows(ids), labels, {.cap = cap});
+}
+
+/// Each label's log-probability [tokens] under a head, which is 0 for a negative label. The head never multiplies in
+/// int8 here, since objectives take differences of these, which its errors would swamp.
 template <Backend B>
 Tensor<B> log_probabilities(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels,
                             const HeadOptions& options = {}) {

@@ -36,6 +36,7 @@ struct ModelOptions {
   bool int8_training = false;
   /// If given, is asked for each matrix before `quantized_weights`. Null says that it has no blocks.
   std::function<std::shared_ptr<const detail::EncodedMatrix<B>>(const std::string& name)> encoded_weights{};
+  Initialization initialization{};
 };
 
 /// How ParameterFactory::matrix makes a WeightMatrix.
@@ -47,6 +48,7 @@ struct MatrixOptions {
   bool feeds_softmax = false;
   /// Above 1, it is a stack of so many matrices, for `multiply_groups`. They do not train in int8.
   Index groups = 1;
+  LinearPlace place = LinearPlace::other;
 };
 
 namespace detail {
@@ -110,7 +112,9 @@ class ParameterFactory {
                 how.keeps_floats,
                 how.feeds_softmax,
                 how.groups};
-    (this->*made_->fill)(state, how);
+    MatrixOptions scaled = how;
+    scaled.deviation *= made_->options.initialization.factor(role, how.place);
+    (this->*made_->fill)(state, scaled);
     made_->matrices.push_back(WeightMatrix<B>(std::move(state)));
     return made_->matrices.back();
   }

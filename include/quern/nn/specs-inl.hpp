@@ -19,7 +19,7 @@ QUERN_INLINE std::vector<LinearSpec> AttentionSpec::inputs(Index width) const {
 }
 
 QUERN_INLINE LinearSpec AttentionSpec::output(Index width) const {
-  return {output_name, heads * head_size, width, {output_gain, output_bias}};
+  return {output_name, heads * head_size, width, detail::ending_a_branch(output_gain, output_bias)};
 }
 
 QUERN_INLINE Index AttentionSpec::norm_width(Index head_count) const {
@@ -27,13 +27,15 @@ QUERN_INLINE Index AttentionSpec::norm_width(Index head_count) const {
 }
 
 QUERN_INLINE std::vector<LinearSpec> FeedForwardSpec::inputs(Index width) const {
-  if (!gated) return {{up_name, width, hidden, {.bias = bias}}};
-  if (gate_name.empty()) return {{up_name, width, 2 * hidden, {.bias = bias, .row_blocks = {hidden, hidden}}}};
-  return {{gate_name, width, hidden, {.bias = bias}}, {up_name, width, hidden, {.bias = bias}}};
+  LinearOptions options{.bias = bias, .place = LinearPlace::feed_forward_input};
+  if (!gated) return {{up_name, width, hidden, options}};
+  if (!gate_name.empty()) return {{gate_name, width, hidden, options}, {up_name, width, hidden, options}};
+  options.row_blocks = {hidden, hidden};
+  return {{up_name, width, 2 * hidden, options}};
 }
 
 QUERN_INLINE LinearSpec FeedForwardSpec::output(Index width) const {
-  return {down_name, hidden, width, {output_gain, bias}};
+  return {down_name, hidden, width, detail::ending_a_branch(output_gain, bias)};
 }
 
 QUERN_INLINE std::string detail::dotted(std::string_view parent, std::string_view child) {

@@ -16,6 +16,23 @@ namespace quern {
 /// What a parameter does in its model, which picks its optimizer. A tied head is an embedding.
 enum class Role : std::uint8_t { hidden_matrix, embedding, head, gain, bias };
 
+/// Where a Linear stands in a branch of the residual stream. An Initialization may treat each place differently.
+enum class LinearPlace : std::uint8_t { other, feed_forward_input, branch_output };
+
+/// How a new model's matrices start, as factors on the deviations that its layers ask for.
+struct Initialization {
+  double embedding = 1, head = 1;  ///< These two ask for 0.02.
+  double feed_forward_input = 1;
+  double branch_output = 1;  ///< At 0, each layer starts as the identity.
+
+  double factor(Role role, LinearPlace place) const {
+    if (role == Role::embedding) return embedding;
+    if (role == Role::head) return head;
+    if (place == LinearPlace::feed_forward_input) return feed_forward_input;
+    return place == LinearPlace::branch_output ? branch_output : 1;
+  }
+};
+
 /// How a Linear starts, and whether it has a bias.
 struct LinearOptions {
   double gain = 1;  ///< At first, outputs are about so many times as large as inputs.
@@ -23,7 +40,16 @@ struct LinearOptions {
   std::vector<Index> row_blocks{};  ///< see ParameterOptions
   bool feeds_softmax = false;       ///< see MatrixOptions
   bool keeps_floats = false;        ///< likewise
+  LinearPlace place = LinearPlace::other;
 };
+
+namespace detail {
+
+inline LinearOptions ending_a_branch(double gain, bool bias = false) {
+  return {.gain = gain, .bias = bias, .place = LinearPlace::branch_output};
+}
+
+}  // namespace detail
 
 // A spec's names are relative to the layer that holds it, and are usually string literals.
 
@@ -106,7 +132,9 @@ struct ShortConvolutionSpec {
 
   FilterSpec filter(Index width) const { return {"conv", width, taps, bias}; }
   LinearSpec input(Index width) const { return {"in_proj", width, 3 * width, {1, bias, {width, width, width}}}; }
-  LinearSpec output(Index width) const { return {"out_proj", width, width, {output_gain, bias}}; }
+  LinearSpec output(Index width) const {
+    return {"out_proj", width, width, detail::ending_a_branch(output_gain, bias)};
+  }
   CacheLayer state(Index width) const { return {.states = {filter(width).history()}}; }
 };
 
@@ -128,7 +156,9 @@ struct GatedDeltaSpec {
   // These two are tiny, and their errors last as long as the state does.
   LinearSpec strength(Index width) const { return {"in_proj_b", width, heads, {.keeps_floats = true}}; }
   LinearSpec step(Index width) const { return {"in_proj_a", width, heads, {.keeps_floats = true}}; }
-  LinearSpec output(Index width) const { return {"out_proj", heads * value_size, width, {output_gain}}; }
+  LinearSpec output(Index width) const {
+    return {"out_proj", heads * value_size, width, detail::ending_a_branch(output_gain)};
+  }
   CacheLayer state() const { return {.states = {filter().history(), {heads, key_size, value_size}}}; }
 };
 

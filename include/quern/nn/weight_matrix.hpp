@@ -281,8 +281,11 @@ struct MatrixAccess {
     matrix.state_->patch.swap(other.patch);
   }
 
-  static Tensor<B> loss_in_int8(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels) {
-    return (head.state_->op.*head.state_->int8_training->loss)(x, head.int8_weights(), labels);
+  /// `rows`, if given, take the place of the head's.
+  static Tensor<B> loss_in_int8(const WeightMatrix<B>& head, const Tensor<B>& x, const Tensor<B>& labels,
+                                const Tensor<B>& rows = {}) {
+    const Int8Weights<B> weights = rows ? Int8Weights<B>(rows) : head.int8_weights();
+    return (head.state_->op.*head.state_->int8_training->loss)(x, weights, labels);
   }
 
   /// `dense()` as this quantization would store it; its codes are undefined if the matrix always stays in floats.

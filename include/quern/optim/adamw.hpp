@@ -18,6 +18,8 @@ struct AdamW {
   double eps = 1e-8;
   double weight_decay = 0;
 
+  friend bool operator==(const AdamW&, const AdamW&) = default;
+
   static constexpr std::string_view name = "adamw";
   static constexpr bool needs_matrices = false;
   static constexpr bool elementwise = true;

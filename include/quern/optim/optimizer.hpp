@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
 #include <iterator>
 #include <map>
 #include <memory>
@@ -30,6 +31,8 @@ class Cpu;  // only named, so that a program for another backend does not compil
 struct OptimizerOptions {
   double max_gradient_norm = 0;  ///< Gradients are scaled down together to at most this norm; 0 for no clipping.
   Schedule schedule{};
+  /// Called before each update with the steps taken so far, to schedule hyperparameters other than the rate.
+  std::function<void(Index step)> before_step{};
 };
 
 /// An update rule, or a backend.
@@ -202,6 +205,7 @@ class Optimizer {
     detail::require(!parameters_.empty(), "step: the optimizer has no trainable parameters");
     const Op<B> op(parameters_[0].backend());
     const NoGradients no_gradients(op.backend());
+    if (options_.before_step) options_.before_step(steps_);
     const double lr_scale = options_.schedule ? options_.schedule(steps_) : 1;
     detail::require_not_negative("step", "the schedule's factor", lr_scale);
     detail::require(options_.max_gradient_norm >= 0, "step: max_gradient_norm must not be negative, not ",

@@ -29,6 +29,7 @@ struct StepExamples {
   Index step = 0;                 ///< how many have been taken
   std::uint64_t seed = 0;
   bool is_training = true;
+  std::vector<Index> of_all_ranks{};  ///< the numbers of the whole step's examples; empty in an evaluation
 };
 
 /// What a run records and shows of an objective.

@@ -1,4 +1,4 @@
-// The choices that the quern program makes for a run where its flags leave them open.
+// The choices that the quern program makes for a model that has learned already. New models have a Recipe.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,7 @@
 #include "quern/optim/adamw.hpp"
 #include "quern/optim/muon.hpp"
 #include "quern/optim/schedule.hpp"
+#include "quern/train/pretraining/update_plan.hpp"
 
 namespace quern {
 
@@ -47,6 +48,19 @@ inline UpdateRecipe alignment_recipe(const DecoderConfig& config, bool muon = fa
 inline ScheduleOptions usual_schedule(Index steps, std::optional<Index> warmup_steps = {}) {
   const Index warmup = warmup_steps.value_or(steps / 20);
   return {steps, warmup, std::min(steps / 2, steps - warmup)};
+}
+
+/// The same rates with `usual_schedule`, for `configure`.
+inline UpdatePlan update_plan(const UpdateRecipe& recipe, Index steps, std::optional<Index> warmup_steps = {}) {
+  const AdamW rest{.lr = recipe.adamw_lr};
+  UpdatePlan plan{.hidden = rest,
+                  .embedding = rest,
+                  .head = rest,
+                  .vectors = rest,
+                  .schedule = usual_schedule(steps, warmup_steps)};
+  if (recipe.muon) plan.muon = Muon{.lr = recipe.muon_lr};
+  plan.set_weight_decay(recipe.weight_decay);
+  return plan;
 }
 
 /// Gives an optimizer with both rules two groups: the hidden matrices, and the rest.

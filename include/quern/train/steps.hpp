@@ -29,6 +29,10 @@ struct Deal {
     return examples;
   }
 
+  std::vector<Index> of_all_ranks(const std::function<Index(Index)>& order) const {
+    return Deal{first, count, count}.part(0, order).numbers;
+  }
+
   std::vector<Examples> all_parts(const std::function<Index(Index)>& order) const {
     std::vector<Examples> all(parts());
     for (Index number = 0; Examples& one : all) one = part(number++, order);

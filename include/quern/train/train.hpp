@@ -226,8 +226,11 @@ StepMetrics train_loop(const M& model, O& optimizer, const Course<M>& course, co
     StepMetrics before;
     if (options.evaluate_first && metrics.step == 0) validate(before.val_loss, before.val_measures);
     const auto start = Clock::now();
-    if (objective.begins_steps())
-      begin_step(model, objective, {deal(metrics.step).all_parts(order), metrics.step, options.seed}, ranks);
+    if (objective.begins_steps()) {
+      const Deal now = deal(metrics.step);
+      begin_step(model, objective, {now.all_parts(order), metrics.step, options.seed, true, now.of_all_ranks(order)},
+                 ranks);
+    }
     metrics = take_step(model, optimizer, parts, next_loss, options.seed, is_updating);
     metrics.seconds = std::chrono::duration<double>(Clock::now() - start).count();
     metrics.initial_val_loss = before.val_loss;

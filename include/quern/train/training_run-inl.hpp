@@ -122,8 +122,11 @@ QUERN_INLINE std::optional<CheckpointRecord> TrainingRun::newest_whole_checkpoin
 
 QUERN_INLINE std::optional<std::string> TrainingRun::recorded_setting(const std::string& name) const {
   const std::optional<CheckpointRecord> record = peek_at_record();
-  if (!record || !record->settings.adjustable.contains(name)) return std::nullopt;
-  return record->settings.adjustable.at(name);
+  if (!record) return std::nullopt;
+  for (const Settings* part : {&record->settings.adjustable, &record->settings.fixed}) {
+    if (part->contains(name)) return part->at(name);
+  }
+  return std::nullopt;
 }
 
 QUERN_INLINE std::optional<CheckpointRecord> TrainingRun::peek_at_record() const {

@@ -105,7 +105,7 @@ class TrainingRun {
   /// Whether `train` has a checkpoint to start from, going by the records alone. It is false on other ranks than 0.
   bool will_resume() const { return peek_at_record().has_value(); }
 
-  /// What that checkpoint has for an adjustable setting, if anything.
+  /// What that checkpoint has for a setting, if anything.
   std::optional<std::string> recorded_setting(const std::string& name) const;
 
   /// Whether there is such a checkpoint, and it was trained on this data.
