@@ -33,6 +33,7 @@ PARTS: dict[str, dict[str, object]] = {
         "muon.weight_decay": 0,
     },
     "the sampled softmax": {"sampled_softmax_share": 0},
+    "three Newton-Schulz steps, for five": {"muon.ns_steps": 5},
 }
 
 

@@ -64,8 +64,6 @@ class Run {
 
   Run(const RunFlags& flags, Job& job);
 
-  /// They may be changed until the precision is chosen.
-  RunFlags& flags() { return flags_; }
   Backend& backend() { return backend_; }
   int ranks() const { return ranks_.size(); }
   bool leads() const { return ranks_.rank() == 0; }
@@ -129,7 +127,7 @@ class Run {
   /// Saves what a failing run has, but never over an earlier result.
   void rescue(const Task& task) const;
 
-  RunFlags flags_;
+  const RunFlags& flags_;
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   quern::TrainingRun folder_;
   quern::Placement place_;

@@ -73,9 +73,9 @@ Model make_model(const Flags& flags, const Origin& origin, const quern::DecoderC
                run.backend());
 }
 
-Optimizer make_optimizer(const Origin& origin, const Model& model, Index steps, Run& run) {
+Optimizer make_optimizer(const Flags& flags, const Origin& origin, const Model& model, Index steps, Run& run) {
   const std::optional<Index> warmup = run.warmup_steps(steps);
-  const Index tokens = quern::Shape{run.flags().batch, run.flags().seq}.size();
+  const Index tokens = quern::Shape{flags.run.batch, flags.run.seq}.size();
   return run.make_optimizer(
       model.parameters(),
       origin.base ? quern::update_plan(quern::pretraining_recipe(model.config(), run.uses_muon(), true), steps, warmup)
@@ -84,7 +84,7 @@ Optimizer make_optimizer(const Origin& origin, const Model& model, Index steps, 
 
 /// Sets what the task minimises.
 void set_objectives(Task& task, const Flags& flags, const Data& data, Index sampled_steps, Run& run) {
-  flags.teacher.teach(task, data.training, data.validation, run.flags().eval_tokens, run);
+  flags.teacher.teach(task, data.training, data.validation, flags.run.eval_tokens, run);
   if (sampled_steps == 0 || !flags.teacher.model.empty()) return;
   task.objectives = [&data, sampled_steps](const Model&) {
     return Objectives{quern::SampledSoftmax(data.training, sampled_steps), {}, data.validation};
@@ -97,12 +97,12 @@ quern::Pace time_trials(const Flags& flags, const Origin& origin, const Data& da
   constexpr Index long_run = 1 << 30;
   Model model = make_model(flags, origin, config, run);
   model.recompute_activations(flags.run.recompute);
-  Optimizer optimizer = make_optimizer(origin, model, std::max<Index>(flags.run.warmup, 100), run);
+  Optimizer optimizer = make_optimizer(flags, origin, model, std::max<Index>(flags.run.warmup, 100), run);
   const auto trial = [&](Index sampled_steps, double share) {
     Task task;
     set_objectives(task, flags, data, sampled_steps, run);
     quern::TrainOptions loop{
-        .batch_size = run.flags().batch, .micro_batch = run.micro_batch(), .prefetch = !flags.corpus.data.empty()};
+        .batch_size = flags.run.batch, .micro_batch = run.micro_batch(), .prefetch = !flags.corpus.data.empty()};
     if (sampled_steps == 0) loop.validation = data.validation;
     quern::Pace pace = quern::time_steps(model, optimizer, task.objectives(model).training, loop, share * seconds);
     // A teacher takes about as long to validate as to teach.
@@ -121,7 +121,7 @@ quern::Settings follow_budget(Flags& flags, const Origin& origin, const Data& da
   if (run.will_resume()) return resume_budget(flags, run);
   if (flags.budget == 0) return {};
   const auto measure = [&](const quern::DecoderConfig& config, Index batch, double seconds) {
-    run.flags().batch = batch;
+    flags.run.batch = batch;
     return time_trials(flags, origin, data, config, seconds, run);
   };
   return spend_budget(flags, run,
@@ -147,7 +147,7 @@ std::optional<quern::ModelSource> open_base(const Flags& flags) {
   return base;
 }
 
-void train_decoder(Flags flags, Run& run) {
+void train_decoder(Flags& flags, Run& run) {
   if (!flags.init_from.empty()) resolve_whole_model(flags.init_from);
   flags.teacher.resolve();
   const Origin origin{open_base(flags), choose_recipe(flags, run)};
@@ -159,9 +159,9 @@ void train_decoder(Flags flags, Run& run) {
   require(flags.run.sample_tokens <= 0 || data.tokenizer, "--sample-tokens needs a tokenizer");
   flags.teacher.prepare(data.tokenizer, data.vocab, flags.run.out, run);
   const quern::Settings notes = follow_budget(flags, origin, data, run);
-  const Index steps = run.flags().steps;
+  const Index steps = flags.run.steps;
   const Model model = make_model(flags, origin, model_config(flags, origin, data.vocab, flags.model.layers), run);
-  Optimizer optimizer = make_optimizer(origin, model, steps, run);
+  Optimizer optimizer = make_optimizer(flags, origin, model, steps, run);
 
   quern::Settings settings = settings_of(model.config());
   // Runs of the first release were all of Llamas, and do not say so.

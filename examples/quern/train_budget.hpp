@@ -32,7 +32,7 @@ inline quern::Settings resume_budget(Flags& flags, Run& run) {
   const auto restore = [&](const char* flag, const char* setting, Index& value) {
     if (!flags.given.contains(flag)) value = std::stoll(run.recorded_note(setting));
   };
-  RunFlags& planned = run.flags();
+  RunFlags& planned = flags.run;
   restore("--layers", "the number of layers", flags.model.layers);
   restore("--batch", "the batch size", planned.batch);
   restore("--steps", quern::detail::steps_setting, planned.steps);
@@ -47,7 +47,7 @@ inline quern::Settings resume_budget(Flags& flags, Run& run) {
 inline quern::Settings spend_budget(Flags& flags, Run& run, quern::Budget budget) {
   using quern::detail::format_quantity;
   quern::detail::require(!flags.given.contains("--steps"), "give either --budget or --steps");
-  RunFlags& planned = run.flags();
+  RunFlags& planned = flags.run;
   const auto if_given = [&](const char* flag, Index value) {
     return flags.given.contains(flag) ? std::optional(value) : std::nullopt;
   };

@@ -13,7 +13,7 @@ struct Workspace : ProgramDir {
     }
     write("text.txt", text);
     write("chat.jsonl", chat);
-    const std::string sizes = " --layers 1 --width 32 --seq 64 --batch 4 --steps 20";
+    const std::string sizes = " --layers 1 --width 32 --seq 64 --batch 4 --steps 20 --recipe classic";
     REQUIRE(quern("prepare --input text.txt --vocab 270 --out data").status == 0);
     REQUIRE(quern("train --data data --out base" + sizes).status == 0);
     REQUIRE(quern("train --text text.txt --out bytes" + sizes).status == 0);

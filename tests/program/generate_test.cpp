@@ -9,7 +9,9 @@ struct Workspace : ProgramDir {
     std::string text;
     for (int i = 0; i < 200; ++i) text += "a quern grinds €5 of corn. ";
     write("text.txt", text);
-    REQUIRE(quern("train --text text.txt --out run --layers 1 --width 64 --seq 64 --batch 4 --steps 150").status == 0);
+    REQUIRE(
+        quern("train --text text.txt --out run --layers 1 --width 64 --seq 64 --batch 4 --steps 150 --recipe classic")
+            .status == 0);
   }
 
   Outcome generate(const std::string& arguments, const std::string& model = "run/model") const {

@@ -35,7 +35,8 @@ TEST_CASE("train writes metrics and a model, which eval reads") {
                                                       ContainsSubstring("<b>Step 30</b>"));
   const auto steps = here.metrics("run");
   REQUIRE(steps.size() == 30);
-  CHECK(steps[5]["lr"] == 0.02);
+  // The recipe has 0.018 for a width of 256 and 2,048 tokens a step.
+  CHECK_THAT(steps[5]["lr"].get<double>(), WithinRel(0.018 * std::sqrt(256 / 32) * std::pow(64.0 / 2048, 0.25), 1e-6));
   for (int i = 1; i <= 30; ++i) {
     const detail::Json& step = steps[i - 1];
     CHECK((step["step"] == i && step["tokens"] == 64 && step["seconds"] > 0 && step["grad_norm"] > 0));
@@ -182,7 +183,7 @@ TEST_CASE("a run that is stopped by the clock resumes to the same weights, where
   CHECK((here.weights("run") == here.weights("unbroken") && here.metrics("run").size() == 30));
   const Outcome longer = here.quern(
       "train --layers 1 --width 32 --seq 16 --batch 4 --steps 32 --muon-lr 0.01 --text moved.txt --out run --resume");
-  CHECK_THAT(longer.errors, ContainsSubstring("--muon-lr was 0.02, and is now 0.01"));
+  CHECK_THAT(longer.errors, ContainsSubstring("--muon-lr was 0.0214057, and is now 0.01"));
   CHECK((longer.status == 0 && here.metrics("run").size() == 32));
 }
 

@@ -60,7 +60,8 @@ TEST_CASE("a plan keeps what is given, and heeds the data, the memory and the ra
   given.eval_tokens = 0;
   const BudgetPlan kept = plan_budget(given);
   CHECK((kept.layers == 2 && kept.batch == 7 && kept.eval_every == 500 && kept.eval_tokens == 0));
-  CHECK_THAT(machine.end_of(kept), WithinRel(3600.0, 0.01));  // An evaluation takes 0.6% of it.
+  const double evaluation = machine.pace_of(Machine::model(2), 7).validated_token * (1 << 20);
+  CHECK_THAT(machine.end_of(kept), WithinAbs(3600, evaluation));  // The last may or may not be one of the regular ones.
 
   const BudgetPlan usual = plan_budget(machine.budget(3600));
   CHECK(plan_budget(machine.budget(3600, 500000)).layers > usual.layers);

@@ -47,6 +47,7 @@ QUERN_INLINE Recipe Recipe::fast() {
   recipe.name = "fast";
   recipe.family = family_named("lfm2");
   recipe.ffn_ratio = 2;
+  recipe.muon.ns_steps = 3;
   return recipe;
 }
 
