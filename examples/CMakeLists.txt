@@ -37,6 +37,6 @@ set(demo_text nn models optim)
 list(TRANSFORM demo_text PREPEND include/quern/)
 add_custom_target(demo
   COMMAND ${CMAKE_COMMAND} -E rm -rf ${PROJECT_BINARY_DIR}/demo
-  COMMAND quern train --text ${demo_text} README.md docs/*.md --layers 2 --heads 4 --seq 128 --batch 16 --steps 400
+  COMMAND quern train --text ${demo_text} README.md docs/*.md --recipe fast --layers 2 --heads 4 --seq 128 --batch 16 --steps 400
           --precision auto --eval-every 50 --eval-tokens 16384 --sample-tokens 400 --out ${PROJECT_BINARY_DIR}/demo
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} USES_TERMINAL VERBATIM)

@@ -167,7 +167,10 @@ std::vector<std::string> with_config(const CLI::App& app, std::vector<std::strin
     require(option != nullptr, file, ": quern ", command.get_name(), " has no setting \"", item.name, '"',
             nearest.empty() ? "" : "; did you mean " + nearest + "?");
     const auto is_given = [&](const CLI::Option* one) { return given.contains(one->get_name()); };
-    if (!is_given(option) && std::ranges::none_of(option->get_excludes(), is_given))
+    // These two do not exclude each other, since a run that had a budget may be resumed with --steps.
+    const bool is_replaced =
+        (item.name == "steps" && given.contains("--budget")) || (item.name == "budget" && given.contains("--steps"));
+    if (!is_given(option) && !is_replaced && std::ranges::none_of(option->get_excludes(), is_given))
       add_words(*option, item, file, words);
   }
   return words;

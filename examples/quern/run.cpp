@@ -175,7 +175,7 @@ Optimizer Run::make_optimizer(const std::vector<quern::Parameter<Backend>>& para
   if (flags_.weight_decay) plan.set_weight_decay(*flags_.weight_decay);
   if (flags_.clip) plan.max_gradient_norm = *flags_.clip;
   Optimizer optimizer(ranks_);
-  quern::configure(optimizer, parameters, plan);
+  quern::configure_optimizer(optimizer, parameters, plan);
   const auto needs_adamw = [](const auto& parameter) {
     return !parameter.frozen() && parameter.role() != quern::Role::hidden_matrix;
   };
@@ -277,9 +277,11 @@ void Run::train(quern::Decoder<Backend> model, Optimizer& optimizer, Task task) 
   if (optimizer.steps() < task.steps) {
     std::cerr << "stopped after step " << optimizer.steps() << " of " << task.steps
               << "; run the same command with --resume to go on";
-    if (optimizer.steps() > 0)
-      std::cerr << ", or with --resume --steps " << optimizer.steps() << (task.has_epochs ? ", and no --epochs," : "")
-                << " to write the model as it is";
+    if (const Index end = task.earliest_end(optimizer.steps()); optimizer.steps() > 0) {
+      std::cerr << ", or with --resume --steps " << end << (task.has_epochs ? ", and no --epochs," : "")
+                << " to write the model "
+                << (end > optimizer.steps() ? "after a few steps with the full softmax" : "as it is");
+    }
     std::cerr << '\n';
     throw Stopped{};
   }

@@ -52,6 +52,8 @@ struct Task {
   std::function<std::filesystem::path(const std::filesystem::path& out)> save{};
   /// Makes a checkpoint load as a model.
   std::function<void(const std::filesystem::path& checkpoint)> describe{};
+  /// The fewest steps with which a run that has stopped can end well.
+  std::function<Index(Index step)> earliest_end = [](Index step) { return step; };
 };
 
 quern::Settings settings_of(const quern::DecoderConfig& given);

@@ -1,6 +1,7 @@
 // quern train: trains a decoder on text, and saves it as a Hugging Face folder.
 #include <algorithm>
 #include <filesystem>
+#include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,6 +9,7 @@
 #include "commands.hpp"
 #include "config.hpp"
 #include "data_files.hpp"
+#include "quern/models/families/lookup.hpp"
 #include "quern/quern.hpp"
 #include "quern/text/tokenizer/tokenizer_files.hpp"
 #include "run.hpp"
@@ -23,24 +25,29 @@ using quern::detail::require;
 /// A run either goes on from a base, or makes a new model by a recipe.
 struct Origin {
   std::optional<quern::ModelSource> base;
-  quern::Recipe recipe;
+  std::string recipe_json;  ///< as checkpoints record it; empty with a base
+  quern::Recipe recipe = base ? quern::Recipe::classic() : quern::parse_recipe(recipe_json, "the run's recipe");
 };
 
-/// A resumed run keeps the values that it began with, whatever a later release gives the same name. One whose
+/// A resumed run keeps the values that it began with, whatever its file or a later release has now. One whose
 /// checkpoint has no recipe is older than recipes.
-quern::Recipe choose_recipe(const Flags& flags, Run& run) {
-  if (!flags.init_from.empty()) return quern::Recipe::classic();
-  if (!run.will_resume()) return quern::load_recipe(flags.recipe.empty() ? "standard" : flags.recipe);
-  const std::string json = run.recorded_note(recipe_setting);
-  quern::Recipe recorded =
-      json.empty() ? quern::Recipe::classic() : quern::parse_recipe(json, "the checkpoint's recipe");
-  const bool is_named = quern::recipe_named(flags.recipe).has_value();
-  const bool has_moved = !is_named && !quern::detail::path_exists(flags.recipe) && !quern::recipe_named(recorded.name);
-  if (flags.recipe.empty() || has_moved || (is_named && flags.recipe == recorded.name)) return recorded;
-  const std::vector<std::string> changes = quern::detail::recipe_changes(recorded, quern::load_recipe(flags.recipe));
-  if (changes.empty()) return recorded;
-  quern::detail::fail("cannot resume with --recipe ", flags.recipe, ": the run began with the recipe ", recorded.name,
-                      is_named ? "" : ", in which " + changes[0]);
+std::string choose_recipe(const Flags& flags, Run& run) {
+  if (!flags.init_from.empty()) return "";
+  if (!run.will_resume()) return quern::to_json(quern::load_recipe(flags.recipe.empty() ? "standard" : flags.recipe));
+  std::string json = run.recorded_note(recipe_setting);
+  if (json.empty()) json = quern::to_json(quern::Recipe::classic());
+  if (flags.recipe.empty()) return json;
+  const quern::Recipe recorded = quern::parse_recipe(json, "the run's recipe");
+  if (quern::recipe_named(flags.recipe)) {
+    require(flags.recipe == recorded.name, "cannot resume with --recipe ", flags.recipe,
+            ": the run began with the recipe ", recorded.name);
+  } else if (!quern::detail::path_exists(flags.recipe)) {
+    std::cerr << "warning: there is no file " << flags.recipe << "; the run keeps the recipe that it began with\n";
+  } else {
+    for (const std::string& change : quern::detail::recipe_changes(recorded, quern::load_recipe(flags.recipe)))
+      std::cerr << "warning: in " << flags.recipe << ", " << change << "; the run keeps what it began with\n";
+  }
+  return json;
 }
 
 quern::DecoderConfig model_config(const Flags& flags, const Origin& origin, Index vocab, Index layers) {
@@ -51,8 +58,7 @@ quern::DecoderConfig model_config(const Flags& flags, const Origin& origin, Inde
   config.context = flags.run.seq;
   quern::Recipe recipe = origin.recipe;
   if (!flags.family.empty()) recipe.family = quern::family_named(flags.family);
-  require(config.experts.count == 0 || recipe.family == quern::family_named("qwen3_moe") ||
-              recipe.family == quern::family_named("gemma4"),
+  require(config.experts.count == 0 || quern::detail::info_of(recipe.family).has(quern::detail::Has::experts),
           "--experts needs --family qwen3_moe or gemma4");
   return recipe.config(config);
 }
@@ -82,16 +88,21 @@ Optimizer make_optimizer(const Flags& flags, const Origin& origin, const Model& 
                   : origin.recipe.updates(model.config(), {steps, tokens, run.uses_muon(), warmup}));
 }
 
+Index sampled_steps_of(const Flags& flags, const Origin& origin, const Data& data, Index steps) {
+  return flags.teacher.model.empty() ? origin.recipe.sampled_softmax_steps(data.vocab, steps) : 0;
+}
+
 /// Sets what the task minimises.
 void set_objectives(Task& task, const Flags& flags, const Data& data, Index sampled_steps, Run& run) {
   flags.teacher.teach(task, data.training, data.validation, flags.run.eval_tokens, run);
-  if (sampled_steps == 0 || !flags.teacher.model.empty()) return;
+  if (sampled_steps == 0) return;
+  task.notes["the steps with a sampled softmax"] = std::to_string(sampled_steps);
   task.objectives = [&data, sampled_steps](const Model&) {
     return Objectives{quern::SampledSoftmax(data.training, sampled_steps), {}, data.validation};
   };
 }
 
-/// The mean pace of a run, from trials with the sampled softmax and without.
+/// From trials with the sampled softmax and without.
 quern::Pace time_trials(const Flags& flags, const Origin& origin, const Data& data, const quern::DecoderConfig& config,
                         double seconds, Run& run) {
   constexpr Index long_run = 1 << 30;
@@ -110,9 +121,9 @@ quern::Pace time_trials(const Flags& flags, const Origin& origin, const Data& da
       pace.validated_token = pace.step / static_cast<double>(loop.batch_size * flags.run.seq);
     return pace;
   };
-  const double sampled = static_cast<double>(origin.recipe.sampled_softmax_steps(config.vocab, long_run)) / long_run;
-  quern::Pace pace = trial(0, 1 - sampled);
-  if (sampled > 0) pace.step += sampled * (trial(long_run, sampled).step - pace.step);
+  const bool samples = sampled_steps_of(flags, origin, data, long_run) > 0;
+  quern::Pace pace = trial(0, samples ? 0.4 : 1);
+  if (samples) pace.sampled_step = trial(long_run, 0.6).step;
   return pace;
 }
 
@@ -128,7 +139,8 @@ quern::Settings follow_budget(Flags& flags, const Origin& origin, const Data& da
                       {.training_tokens = data.training.size() * flags.run.seq,
                        .validation_tokens = data.validation.size() * flags.run.seq,
                        .model = [&](Index layers) { return model_config(flags, origin, data.vocab, layers); },
-                       .measure = measure});
+                       .measure = measure,
+                       .sampled_steps = [&](Index steps) { return sampled_steps_of(flags, origin, data, steps); }});
 }
 
 std::optional<quern::ModelSource> open_base(const Flags& flags) {
@@ -194,10 +206,14 @@ void train_decoder(Flags& flags, Run& run) {
       .evaluate_first = base.has_value(),
       .prefetch = !flags.corpus.data.empty(),
       .base_checksum = base ? model.source()->checksum : "",
-      .recipe = base ? "" : quern::to_json(origin.recipe),
+      .recipe = origin.recipe_json,
       .save = save,
       .describe = [&](const auto& checkpoint) { quern::describe_model(model, checkpoint, written, data.stop_ids); }};
-  set_objectives(task, flags, data, origin.recipe.sampled_softmax_steps(data.vocab, steps), run);
+  const Index sampled_steps = sampled_steps_of(flags, origin, data, steps);
+  set_objectives(task, flags, data, sampled_steps, run);
+  task.earliest_end = [&](Index step) {
+    return step + (step <= sampled_steps ? origin.recipe.least_full_softmax_steps : 0);
+  };
   run.train(model, optimizer, task);
 }
 

@@ -62,8 +62,8 @@ inline quern::Settings spend_budget(Flags& flags, Run& run, quern::Budget budget
   budget.eval_tokens = if_given("--eval-tokens", planned.eval_tokens);
   budget.spent = [&] { return run.seconds(); };
   budget.fits = [&](const quern::DecoderConfig& model) {
-    const Index micro_batch = planned.compute.micro_batch_rows(budget.batch.value_or(1 << 20), planned.seq);
-    return run.may_fit(model, {.tokens = micro_batch * planned.seq});
+    planned.batch = budget.batch.value_or(1 << 20);  // The largest needs the most memory.
+    return run.may_fit(model, {.tokens = run.micro_batch() * planned.seq});
   };
   if (!planned.compute.names_precision) planned.compute.precision = "auto";
 
@@ -79,6 +79,8 @@ inline quern::Settings spend_budget(Flags& flags, Run& run, quern::Budget budget
   const double passes = tokens / static_cast<double>(budget.training_tokens);
   std::cerr << "--budget chose --layers " << budget.model(plan.layers).layers << " --batch " << plan.batch
             << " --steps " << plan.steps << ", which is " << format_quantity(tokens, "tokens") << '\n';
+  if (planned.warmup > plan.steps) std::cerr << "warning: the warm-up is cut short to those steps\n";
+  planned.warmup = std::min(planned.warmup, plan.steps);
   if (plan.steps < 50) std::cerr << "warning: so few steps will teach the model little; give it more time\n";
   if (passes > 8) {
     std::cerr << "warning: the run will read its data " << std::lround(passes)

@@ -123,6 +123,17 @@ def test_pretraining_is_alike_on_any_number_of_ranks(train, tmp_path):
         alone.check(out)
 
 
+def test_the_fast_recipe_and_a_budget_on_several_ranks(train, tmp_path):
+    recipe = Path(__file__).parent.parent / "fixtures/short-fast-recipe.json"
+    alone = Alone([*train, "--recipe", recipe], tmp_path)
+    assert ["softmax_ids" in step for step in alone.metrics] == [True] * 5 + [False] * 3
+    run(*on(3), *train, "--recipe", recipe, "--out", tmp_path / "on-3")
+    alone.check(tmp_path / "on-3")
+
+    errors = run(*on(2), *train[:-2], "--recipe", "fast", "--budget", "2s", "--out", tmp_path / "budget")
+    assert f"--steps {steps_done(tmp_path / 'budget')}," in errors
+
+
 @pytest.mark.parametrize("flags", [["--optimizer", "adamw"], ["--optimizer", "muon", "--lora-rank", 4, "--pack"]])
 def test_fine_tuning_with_uneven_masks_is_alike_on_any_number_of_ranks(finetune, tmp_path, flags):
     alone = Alone([*finetune, *flags], tmp_path)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jaxlib import xla_client
+from runs import metrics
 
 pytestmark = pytest.mark.skipif(not os.environ.get("QUERN_PJRT_PLUGIN"), reason="QUERN_PJRT_PLUGIN is not set")
 
@@ -59,6 +60,32 @@ def test_the_programs_of_training_and_generation(bin_dir, tmp_path):
     for words in ("// attention_backward", "// linear_cross_entropy", "// update_cache", "stablehlo.while"):
         assert any(words in program for program in programs)
     assert max([run_on_zeros(program) for program in programs]) > 20
+
+
+def test_the_fast_recipe_learns_with_few_programs(bin_dir, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("A quern grinds corn into flour.\n" * 600)
+    flags = [
+        "--recipe",
+        "fast",
+        "--layers",
+        2,
+        "--width",
+        32,
+        "--vocab",
+        2048,
+        "--seq",
+        32,
+        "--batch",
+        2,
+        "--steps",
+        70,
+    ]
+    command = [bin_dir / "quern", "train", "--text", text, *flags, "--sample-tokens", 0, "--out", tmp_path / "run"]
+    programs = programs_of(tmp_path / "programs", *command)
+    assert sum("// attention_backward" in program for program in programs) == 2  # sampled and full
+    steps = metrics(tmp_path / "run")
+    assert "softmax_ids" in steps[0] and steps[-1]["val_loss"] < 0.5
 
 
 def test_the_programs_of_every_op(bin_dir, tmp_path):

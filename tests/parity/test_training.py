@@ -166,7 +166,7 @@ def train_and_compare(bin_dir, text, out, flags, length):
     return val_loss
 
 
-@pytest.mark.parametrize("flags", ["", "--heads 4 --kv-heads 2 --window 9 --tie-embeddings"])
+@pytest.mark.parametrize("flags", ["", "--recipe fast", "--heads 4 --kv-heads 2 --window 9 --tie-embeddings"])
 def test_transformers_loads_a_trained_model(bin_dir, tmp_path, flags):
     train_and_compare(bin_dir, Path(__file__), tmp_path / "run", f"--layers 2 --width 64 --steps 40 {flags}", 32)
 

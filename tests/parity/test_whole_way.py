@@ -33,7 +33,7 @@ def test_prepare_train_finetune_chat_and_gguf(bin_dir, tmp_path):
     (tmp_path / "chat.jsonl").write_text("".join(rows * 8), "utf-8")
 
     quern("prepare --input corpus --vocab 384 --out data")
-    quern("train --data data --layers 2 --seq 96 --batch 4 --steps 100 --val-fraction 0 --out base")
+    quern("train --data data --recipe fast --layers 2 --seq 96 --batch 4 --steps 100 --val-fraction 0 --out base")
     losses = [json.loads(line)["loss"] for line in (tmp_path / "base/metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0] / 10
     tuning = "--chat-format chatml --steps 80 --adamw-lr 0.003 --val-fraction 0"

@@ -49,10 +49,14 @@ TEST_CASE("a run resumes with the recipe that it began with") {
   here.write("own.json", R"({"base": "fast", "muon.lr": 0.01})");
   CHECK(here.train(flags + "--recipe own.json --max-time 0.000001 --out own").status == 75);
   here.write("own.json", R"({"base": "fast", "muon.lr": 0.03})");
-  CHECK(here.refuses("train --resume --out own", "muon.lr was 0.01, and is now 0.03"));
+  CHECK_THAT(
+      here.quern("train --resume --max-time 0.000001 --out own").errors,
+      ContainsSubstring("muon.lr was 0.01, and is now 0.03") && ContainsSubstring("--resume --steps 52 to write"));
   std::filesystem::remove(here / "own.json");
   REQUIRE(here.quern("train --resume --out own").status == 0);
-  CHECK((here.weights("own") != here.weights("unbroken") && here.metrics("own").size() == 60));
+  here.write("same.json", R"({"base": "fast", "muon.lr": 0.01})");
+  REQUIRE(here.train(flags + "--recipe same.json --out same").status == 0);
+  CHECK((here.weights("own") != here.weights("unbroken") && here.weights("own") == here.weights("same")));
   CHECK(here.refuses("train --text text.txt --recipe quick --out bad", "there is no recipe quick"));
 }
 
@@ -86,7 +90,9 @@ TEST_CASE("what a budget picks is recorded, so that a resume and a run with thos
   CHECK(here.refuses("train --resume --budget 1h --out plain", "had no --budget"));
   CHECK(here.refuses(flags + "--budget 1s --steps 5 --out both", "either --budget or --steps"));
   CHECK(here.refuses(flags + "--budget 0 --out none", "above 0"));
-  CHECK_THAT(here.train("--budget 0.2s --out sized").errors, ContainsSubstring("--layers 2 --batch 4 "));
+  here.write("flags.toml", "steps = 5\n");
+  CHECK_THAT(here.train("--budget 0.2s --config flags.toml --out sized").errors,
+             ContainsSubstring("--layers 2 --batch 4 "));
 }
 
 }  // namespace quern::test::recipe_flags

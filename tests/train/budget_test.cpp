@@ -60,8 +60,10 @@ TEST_CASE("a plan keeps what is given, and heeds the data, the memory and the ra
   given.eval_tokens = 0;
   const BudgetPlan kept = plan_budget(given);
   CHECK((kept.layers == 2 && kept.batch == 7 && kept.eval_every == 500 && kept.eval_tokens == 0));
-  const double evaluation = machine.pace_of(Machine::model(2), 7).validated_token * (1 << 20);
-  CHECK_THAT(machine.end_of(kept), WithinAbs(3600, evaluation));  // The last may or may not be one of the regular ones.
+  const Pace pace = machine.pace_of(Machine::model(2), 7);
+  const double evaluation = pace.validated_token * (1 << 20);
+  CHECK(machine.end_of(kept) <= 3600);
+  CHECK(machine.end_of(kept) > 3600 - pace.step - evaluation);  // One more step may bring one more evaluation.
 
   const BudgetPlan usual = plan_budget(machine.budget(3600));
   CHECK(plan_budget(machine.budget(3600, 500000)).layers > usual.layers);
@@ -73,6 +75,16 @@ TEST_CASE("a plan keeps what is given, and heeds the data, the memory and the ra
 
   CHECK(plan_budget(machine.budget(0.001)).steps == 1);
   CHECK_THROWS_WITH(plan_budget(machine.budget(0)), ContainsSubstring("positive time"));
+}
+
+TEST_CASE("a plan counts the steps that have a sampled softmax, and a pace leaves out a compilation") {
+  Budget budget = Machine().budget(100);
+  budget.layers = 1;
+  budget.spent = [] { return 0.0; };
+  budget.measure = [](const DecoderConfig&, Index, double) { return Pace{1, 0, 0.25}; };
+  budget.sampled_steps = [](Index steps) { return std::max<Index>(steps - 80, 0); };
+  CHECK(plan_budget(budget).steps == 80 + 20 * 4);
+  CHECK(detail::usual_time({1, 30, 2, 1.5}) == 1.5);
 }
 
 TEST_CASE("timing takes a step more than it counts, and times validation if there is any") {

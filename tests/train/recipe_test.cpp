@@ -26,7 +26,7 @@ TEST_CASE("the classic recipe trains to the bits that the first release's functi
 
     const Decoder<Cpu> model(config, {.initialization = recipe.initialization_for(config)});
     Both optimizer;
-    configure(optimizer, model.parameters(), recipe.updates(config, {41, 24, muon}));
+    configure_optimizer(optimizer, model.parameters(), recipe.updates(config, {41, 24, muon}));
     train(model, optimizer, tokens, {.steps = 41, .batch_size = 3});
     CHECK(all_weights(model.parameters()) == all_weights(released.parameters()));
   }
@@ -76,13 +76,14 @@ TEST_CASE("a recipe's rates and decay follow the width, batch and length") {
   UpdatePlan slower = plan(256, 2048, 100);
   slower.set_adamw_lr(recipe.head.lr / 4);
   CHECK_THAT(slower.embedding.lr, WithinRel(recipe.embedding.lr / 4, 1e-12));
+  CHECK(slower.vectors.lr == recipe.head.lr / 4);
 }
 
 TEST_CASE("an optimizer follows a plan's momentum and weight decay, also after it has been moved") {
   const Recipe recipe = Recipe::standard();
   const Decoder<Cpu> model({.vocab = 20, .layers = 1, .width = 16});
   Both first;
-  configure(first, model.parameters(), recipe.updates(model.config(), {20, 16}));
+  configure_optimizer(first, model.parameters(), recipe.updates(model.config(), {20, 16}));
   Both optimizer = std::move(first);
   const TokenSource<MemoryShards> tokens(random_ids(500, 20, 1), {.sequence_length = 8});
   std::vector<Muon> seen;

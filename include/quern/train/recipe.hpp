@@ -50,7 +50,7 @@ inline ScheduleOptions usual_schedule(Index steps, std::optional<Index> warmup_s
   return {steps, warmup, std::min(steps / 2, steps - warmup)};
 }
 
-/// The same rates with `usual_schedule`, for `configure`.
+/// The same rates with `usual_schedule`, for `configure_optimizer`.
 inline UpdatePlan update_plan(const UpdateRecipe& recipe, Index steps, std::optional<Index> warmup_steps = {}) {
   const AdamW rest{.lr = recipe.adamw_lr};
   UpdatePlan plan{.hidden = rest,

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "quern/core/compiled.hpp"
@@ -49,6 +50,19 @@ inline Index suitable_layers(const Budget& budget, double work) {
   return layers;
 }
 
+inline double seconds_for(Index steps, const Budget& budget, const Pace& pace) {
+  const Index sampled = budget.sampled_steps ? budget.sampled_steps(steps) : 0;
+  return static_cast<double>(sampled) * pace.sampled_step.value_or(pace.step) +
+         static_cast<double>(steps - sampled) * pace.step;
+}
+
+QUERN_INLINE double usual_time(std::vector<double> times) {
+  std::ranges::sort(times);
+  const double median = times.at((times.size() - 1) / 2);
+  std::erase_if(times, [&](double time) { return time > 3 * median; });
+  return std::accumulate(times.begin(), times.end(), 0.0) / static_cast<double>(times.size());
+}
+
 /// Validation gets about 4% of the time, unless the budget says how often and how much to validate.
 inline void plan_steps(const Budget& budget, const Pace& pace, BudgetPlan& plan) {
   constexpr Index usual_evaluations = 4;
@@ -58,10 +72,13 @@ inline void plan_steps(const Budget& budget, const Pace& pace, BudgetPlan& plan)
   const Index scored =
       plan.eval_tokens > 0 ? std::min(plan.eval_tokens, budget.validation_tokens) : budget.validation_tokens;
   const double evaluation = pace.validated_token * static_cast<double>(scored);
-  const Index every = budget.eval_every.value_or(0);
-  const double once = evaluation * (budget.eval_every ? 1 : usual_evaluations);
-  const double each_step = pace.step + (every > 0 ? evaluation / static_cast<double>(every) : 0);
-  plan.steps = static_cast<Index>(std::clamp((left - once) / each_step, 1.0, 1e9));
+  const auto fits = [&](Index steps) {
+    const Index every = budget.eval_every.value_or(ceil_div(steps, usual_evaluations));
+    const auto evaluations = static_cast<double>(every > 0 ? ceil_div(steps, every) : 1);
+    return seconds_for(steps, budget, pace) + evaluations * evaluation <= left;
+  };
+  plan.steps = 1;
+  for (Index stride = Index{1} << 30; stride > 0; stride /= 2) plan.steps += fits(plan.steps + stride) ? stride : 0;
   plan.eval_every = budget.eval_every.value_or(ceil_div(plan.steps, usual_evaluations));
 }
 
@@ -84,8 +101,8 @@ QUERN_INLINE BudgetPlan plan_budget(const Budget& budget) {
   BudgetPlan plan{.layers = budget.layers.value_or(1), .batch = suitable_batch(budget, 0)};
   for (std::set<Index> tried; tried.insert(plan.layers).second;) {
     const Pace pace = measure(plan, std::min(0.002 * budget.seconds, 2.0));
-    const double tokens = std::max(budget.seconds - budget.spent(), pace.step) / pace.step *
-                          static_cast<double>(plan.batch * budget.length);
+    const double step = seconds_for(1000, budget, pace) / 1000, left = budget.seconds - budget.spent();
+    const double tokens = std::max(left / step, 1.0) * static_cast<double>(plan.batch * budget.length);
     const double work = tokens * multiplied_weights(budget.model(plan.layers));
     plan.layers = suitable_layers(budget, work);
     plan.batch = suitable_batch(budget, work / multiplied_weights(budget.model(plan.layers)));

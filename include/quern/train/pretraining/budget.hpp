@@ -8,8 +8,10 @@
 #include <optional>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "quern/models/decoder_config.hpp"
+#include "quern/tensor/buckets.hpp"
 #include "quern/train/train.hpp"
 
 namespace quern {
@@ -18,6 +20,7 @@ namespace quern {
 struct Pace {
   double step = 0;
   double validated_token = 0;
+  std::optional<double> sampled_step{};  ///< with a sampled softmax
 };
 
 /// What plan_budget must work with. A choice that is given stays.
@@ -36,6 +39,7 @@ struct Budget {
   /// How much of the time has been spent. All ranks must get the same from this, and from `measure`.
   std::function<double()> spent{};
   std::function<bool(const DecoderConfig& model)> fits{};  ///< in memory; optional
+  std::function<Index(Index steps)> sampled_steps{};       ///< how many of a run's have a sampled softmax; optional
 };
 
 /// The last four are for TrainOptions.
@@ -48,17 +52,25 @@ struct BudgetPlan {
 /// time on measuring.
 BudgetPlan plan_budget(const Budget& budget);
 
+namespace detail {
+
+/// The mean, without the steps that took thrice the median, as one does that compiles a new shape.
+double usual_time(std::vector<double> times);
+
+}  // namespace detail
+
 /// Trains for about `seconds`, and at least one step after the first, which allocates and compiles and is not counted.
 /// The model and optimizer are spoilt for a real run. Every rank gets the pace of the first.
 template <Model M, OptimizerFor<BackendOf<M>> O>
 Pace time_steps(const M& model, O& optimizer, const std::type_identity_t<AnyObjective<M>>& objective,
                 const TrainOptions& loop, double seconds) {
-  detail::Total timed;
+  constexpr std::size_t least_steps = CompilingBackend<BackendOf<M>> ? 3 : 1;
+  std::vector<double> times;
+  double total = 0;
   bool is_warm = false;
   const auto add = [&](const StepMetrics& step) {
     if (!std::exchange(is_warm, true)) return;
-    timed.sum += step.seconds;
-    ++timed.count;
+    total += times.emplace_back(step.seconds);
   };
   const TrainOptions trial{.steps = std::numeric_limits<std::int32_t>::max(),
                            .batch_size = loop.batch_size,
@@ -66,11 +78,11 @@ Pace time_steps(const M& model, O& optimizer, const std::type_identity_t<AnyObje
                            .seed = loop.seed,
                            .prefetch = loop.prefetch,
                            .on_step = add,
-                           .should_stop = [&] { return timed.count > 0 && timed.sum >= seconds; }};
+                           .should_stop = [&] { return times.size() >= least_steps && total >= seconds; }};
   bool is_updating = false;
   detail::train_loop<M>(model, optimizer, {objective}, trial, is_updating);
   auto& ranks = detail::ranks_of(optimizer);
-  Pace pace{timed.sum / static_cast<double>(timed.count)};
+  Pace pace{detail::usual_time(times)};
   if (loop.validation && loop.validation->size() > 0) {
     const Index rows = detail::rows_of_micro_batch(loop, ranks.size());
     const Index count = std::min(rows * ranks.size(), loop.validation->size());

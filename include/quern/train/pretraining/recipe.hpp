@@ -62,7 +62,7 @@ struct Recipe {
   DecoderConfig config(DecoderConfig sizes) const;
   /// For ModelOptions.
   Initialization initialization_for(const DecoderConfig& model) const;
-  /// For `configure`.
+  /// For `configure_optimizer`.
   UpdatePlan updates(const DecoderConfig& model, const RunSizes& run) const;
   /// For SampledSoftmax. It is 0 for a vocabulary too small to gain by it.
   Index sampled_softmax_steps(Index vocab, Index steps) const;

@@ -34,10 +34,10 @@ struct UpdatePlan {
   /// AdamW's rate for the head or, with no Muon, for the hidden matrices.
   double adamw_lr() const { return muon ? head.lr : hidden.lr; }
 
-  /// Sets that rate. AdamW's others keep their ratios to it.
+  /// Gives every role this rate, except that the embedding keeps its ratio to the head, as its size calls for.
   void set_adamw_lr(double lr) {
-    const double before = adamw_lr();
-    for (AdamW* rule : {&hidden, &embedding, &head, &vectors}) rule->lr = before > 0 ? lr * (rule->lr / before) : lr;
+    embedding.lr = head.lr > 0 ? lr * (embedding.lr / head.lr) : lr;
+    hidden.lr = head.lr = vectors.lr = lr;
   }
 
   double weight_decay() const { return muon ? muon->weight_decay : hidden.weight_decay; }
@@ -60,7 +60,7 @@ struct UpdatePlan {
 
 /// Gives an optimizer that has both rules and no groups yet its groups, clipping and schedules.
 template <Backend B>
-void configure(auto& optimizer, const std::vector<Parameter<B>>& parameters, const UpdatePlan& plan)
+void configure_optimizer(auto& optimizer, const std::vector<Parameter<B>>& parameters, const UpdatePlan& plan)
   requires requires { optimizer.add_group(Muon{}, parameters), optimizer.add_group(AdamW{}, parameters); }
 {
   // Roles with equal rules share a group, since the order of the parameters decides how the gradient's norm rounds.
