@@ -1,6 +1,10 @@
 #include "quern/train/pretraining/budget.hpp"
 
+#include "quern/data/shards/memory_shards.hpp"
+#include "quern/data/token_source.hpp"
+#include "quern/optim/optimizer.hpp"
 #include "quern/train/pretraining/recipe.hpp"
+#include "quern/train/training_bytes.hpp"
 #include "support/tensors.hpp"
 
 namespace quern::test::budgets {

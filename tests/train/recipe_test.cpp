@@ -1,5 +1,8 @@
 #include "quern/train/recipe.hpp"
 
+#include "quern/data/shards/memory_shards.hpp"
+#include "quern/data/token_source.hpp"
+#include "quern/optim/optimizer.hpp"
 #include "quern/train/pretraining/recipe_file.hpp"
 #include "quern/train/train.hpp"
 #include "support/tensors.hpp"
@@ -123,6 +126,7 @@ TEST_CASE("a recipe survives JSON, and a file may change a few fields of another
   refuses(R"({"base": "quick"})", "base must be");
   refuses(R"({"family": "lama"})", "no family");
   refuses(R"({"quern_recipe_version": 2})", "reads version 1");
+  refuses(R"({"muon.lr": 0.1})", "must name the recipe that it changes");
   refuses("[]", "object");
   CHECK_THROWS_WITH(load_recipe("quick"), ContainsSubstring("there is no recipe quick"));
 }

@@ -2,7 +2,10 @@
 
 #include <numeric>
 
+#include "quern/data/shards/memory_shards.hpp"
+#include "quern/data/token_source.hpp"
 #include "quern/dist/sharded_optimizer.hpp"
+#include "quern/optim/optimizer.hpp"
 #include "quern/train/train.hpp"
 #include "support/tensors.hpp"
 #include "support/thread_ranks.hpp"

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -22,9 +23,20 @@ concept SampledModel = Model<M> && requires(const M& model, const Batch& batch, 
 /// ids depend on neither the micro-batches nor the ranks. Rare ids become too likely, and the later steps correct that.
 /// A model that is no SampledModel always has the full softmax.
 template <SampleSource Source>
-class SampledSoftmax : public NextToken<Source> {
+class SampledSoftmax {
  public:
-  SampledSoftmax(Source source, Index steps) : NextToken<Source>(std::move(source)), steps_(steps) {}
+  SampledSoftmax(Source source, Index steps)
+      : full_(std::make_shared<const NextToken<Source>>(std::move(source))), steps_(steps) {}
+
+  Index size() const { return full_->size(); }
+  std::uint64_t fingerprint() const { return full_->fingerprint(); }
+  ObjectiveInfo info() const { return full_->info(); }
+  Batch batch(const Examples& examples) const { return full_->batch(examples); }
+
+  template <Model M>
+  void check(const M& model) const {
+    full_->check(model);
+  }
 
   template <Model M>
   void begin_step(const M& model, const StepExamples& step) try {
@@ -64,7 +76,7 @@ class SampledSoftmax : public NextToken<Source> {
     };
     if (step.of_all_ranks.empty()) return {};
     for (const Index number : step.of_all_ranks) {
-      for (const TokenId label : this->batch({{number}, 0, 1, vocab}).labels) take(label);
+      for (const TokenId label : batch({{number}, 0, 1, vocab}).labels) take(label);
       if (size_for(std::ssize(ids)) > vocab / 2) return {};
     }
     const Index size = size_for(std::ssize(ids));
@@ -73,6 +85,7 @@ class SampledSoftmax : public NextToken<Source> {
     return ids;
   }
 
+  std::shared_ptr<const NextToken<Source>> full_;
   Index steps_;
   std::vector<TokenId> candidates_;
   std::exception_ptr failure_;

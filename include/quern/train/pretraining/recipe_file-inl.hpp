@@ -130,6 +130,8 @@ QUERN_INLINE Recipe parse_recipe(std::string_view text, const std::string& sourc
   } catch (const InputError& error) {
     fail(source, ": ", error.what());
   }
+  require(!version.is_null() || !root["base"].is_null(), source,
+          R"( must name the recipe that it changes, as in "base": "fast")");
   return recipe;
 }
 

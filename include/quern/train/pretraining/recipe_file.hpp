@@ -13,8 +13,8 @@ namespace quern {
 /// One line with every field, which `parse_recipe` reads back exactly.
 std::string to_json(const Recipe& recipe);
 
-/// Fields that the text leaves out are those of the recipe that its "base" names, or else of `classic`. `source` is for
-/// messages.
+/// Fields that the text leaves out are those of the recipe that its "base" names, which only what `to_json` wrote may
+/// lack; that has those of `classic`. `source` is for messages.
 Recipe parse_recipe(std::string_view text, const std::string& source);
 
 /// One of `recipe_names()`, or else the path of a file.
